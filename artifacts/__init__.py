@@ -1,0 +1,1 @@
+"""Files and their formats: slots, candidates, tables, export, confinement, the store and releases."""

@@ -1,0 +1,1 @@
+"""Example configuration, and files for Prometheus and Grafana."""

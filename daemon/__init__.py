@@ -1,0 +1,1 @@
+"""The service: lifecycle, ledger, inbox, workers, HTTP and the command line."""

@@ -1,0 +1,1 @@
+"""The gates: (model, data, policy) -> result. No database, no network."""

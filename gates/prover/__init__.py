@@ -1,0 +1,1 @@
+"""Proves or refutes linear properties of an ONNX graph over a box of inputs."""

@@ -1,0 +1,1 @@
+"""Units, sysusers and tmpfiles for systemd."""
