@@ -1,0 +1,218 @@
+"""YAML that people type, read into a validated schema. Errors name the file, the line, the key and the value.
+
+Scalars are read as text and the schema gives them their type, so `1e-3` is a number where one is wanted, and a
+class called `no` or `010` keeps its name.
+"""
+
+import difflib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from interlock.artifacts.errors import BadConfig
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 200_000  # counted with aliases expanded
+
+Key = tuple[str | int, ...]
+
+
+class BadKey(ValueError):
+    """Raised by a validator that checks several keys together, to point at the one that is wrong."""
+
+    def __init__(self, key: Key, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Schema(BaseModel):
+    """Unknown keys and non-finite numbers are refused."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, fields: Any) -> Any:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in fields if isinstance(fields, dict) else ():
+            if key not in known:
+                close = difflib.get_close_matches(str(key).lower(), known, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"the keys here are {', '.join(known)}"
+                raise BadKey((key,), f"unknown key; {hint}")
+        return fields
+
+
+class _Text(str):
+    """A scalar that knows the folder of its file."""
+
+    folder: Path
+
+
+def _beside_file(value: Any) -> Any:
+    return value.folder / value if isinstance(value, _Text) else value
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    units = {"ms": 1e-3, "us": 1e-6, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+    part = rf"(\d+(?:\.\d+)?)\s*({'|'.join(sorted(units, key=len, reverse=True))})\s*"
+    if re.fullmatch(f"(?:{part})+", value.lower()):
+        return sum(float(number) * units[unit] for number, unit in re.findall(part, value.lower()))
+    if re.fullmatch(r"[-+\d.eE]+", value):
+        return value
+    raise PydanticCustomError("duration", "write a duration like 90s, 15m, 1h30m or 7d")
+
+
+def _ordered(interval: tuple[float, float]) -> tuple[float, float]:
+    if interval[0] > interval[1]:
+        raise ValueError("write it as [low, high]")
+    return interval
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+_Float32 = Annotated[float, Field(ge=-3.4e38, le=3.4e38)]
+
+RelativePath = Annotated[Path, BeforeValidator(_beside_file)]
+Seconds = Annotated[float, Field(ge=0), BeforeValidator(_seconds, json_schema_input_type=float | str)]
+Interval = Annotated[tuple[_Float32, _Float32], AfterValidator(_ordered)]
+Share = Annotated[float, Field(ge=0, le=1)]
+AnyCase = BeforeValidator(_lower)
+
+S = TypeVar("S", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    fields: dict[str, Any]
+    places: dict[Key, str]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with path.open("rb") as file:
+                content = file.read(MAX_BYTES + 1)
+            if len(content) > MAX_BYTES:
+                raise BadConfig(f"{path}: a YAML file may have {MAX_BYTES >> 20} MiB")
+            root = yaml.compose(content, yaml.BaseLoader)
+        except OSError as error:
+            raise BadConfig(f"{path}: {error.strerror}") from None
+        except yaml.reader.ReaderError as error:
+            raise BadConfig(f"{path}: {error.reason} at byte {error.position}; save it as UTF-8 text") from None
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            hint = "; use spaces, not tabs" if "\\t" in str(error.problem) else ""
+            raise BadConfig(f"{path}:{line}: not valid YAML: {error.problem}{hint}") from None
+        except RecursionError:
+            raise BadConfig(f"{path}: nested more than {MAX_DEPTH} deep") from None
+        if not isinstance(root, yaml.MappingNode):
+            raise BadConfig(f"{path}: {'is empty' if root is None else 'must hold `key: value` lines'}")
+        reader = _Reader(path)
+        return cls(path, reader.value(root, (), 0), reader.places)
+
+    def over(self, base: "Document") -> "Document":
+        """This document, with what it leaves out taken from `base`."""
+        return Document(self.path, _merge(base.fields, self.fields), base.places | self.places)
+
+    def validate(self, schema: type[S]) -> S:
+        try:
+            return schema.model_validate(self.fields)
+        except ValidationError as error:
+            problems: dict[Key, str] = {}
+            for details in error.errors():
+                key, message = self._explain(details)
+                problems.setdefault(key, message)
+            # A union reports each of its forms; the one that got furthest is the one that was meant.
+            deepest = [key for key in problems if not any(other[: len(key)] == key != other for other in problems)]
+            raise BadConfig("\n".join(self.describe(key, problems[key]) for key in deepest[:20])) from None
+
+    def describe(self, key: Key, message: str) -> str:
+        known = next((key[:end] for end in range(len(key), 0, -1) if key[:end] in self.places), None)
+        place = self.places[known] if known else self.path
+        name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
+        value = _at(self.fields, key)
+        shown = f" = {str(value)[:80]}" if isinstance(value, str | list) else ""
+        return f"{place}: {name}{shown}: {message}" if name else f"{place}: {message}"
+
+    def _explain(self, details: ErrorDetails) -> tuple[Key, str]:
+        key: Key = ()
+        for part in details["loc"]:  # pydantic adds the names of a union's forms, which are not in the file
+            if (*key, part) in self.places or (details["type"] == "missing" and part == details["loc"][-1]):
+                key = (*key, part)
+        cause = details.get("ctx", {}).get("error")
+        if isinstance(cause, ValueError):
+            return (*key, *(cause.key if isinstance(cause, BadKey) else ())), str(cause)
+        if details["type"] == "missing":
+            return key, "is needed"
+        if details["input"] is None:
+            return key, "has no value; give one, or remove the key"
+        if details["type"] == "float_parsing":
+            return key, "must be a finite number, with a decimal point and no unit"
+        return key, details["msg"].replace("Input should", "must")
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.folder = path.absolute().parent
+        self.places: dict[Key, str] = {}
+        self.count = 0
+
+    def value(self, node: yaml.Node, key: Key, depth: int) -> Any:
+        self.count += 1
+        if depth > MAX_DEPTH or self.count > MAX_VALUES:
+            raise BadConfig(f"{self._place(node)}: more than {MAX_DEPTH} levels, or {MAX_VALUES} values with aliases")
+        self.places.setdefault(key, self._place(node))
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, key, depth)
+        if isinstance(node, yaml.ScalarNode) and not node.style and node.value in ("", "~", "null"):
+            return None
+        text = _Text(node.value.strip())
+        text.folder = self.folder
+        return text
+
+    def _mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
+        for name_node, item in node.value:
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise BadConfig(f"{self._place(name_node)}: a key must be a plain name")
+            name = name_node.value.strip()
+            if name == "<<" and isinstance(item, yaml.MappingNode):
+                inherited |= self.value(item, key, depth + 1)
+                continue
+            if name in fields:
+                raise BadConfig(f"{self._place(name_node)}: {name} is given twice; also at {self.places[*key, name]}")
+            self.places[*key, name] = self._place(name_node)
+            fields[name] = self.value(item, (*key, name), depth + 1)
+        return inherited | fields
+
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self.path}:{node.start_mark.line + 1}"
+
+
+def _merge(base: Any, top: Any) -> Any:
+    if isinstance(base, dict) and isinstance(top, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in top.items()}
+    return top
+
+
+def _at(fields: Any, key: Key) -> Any:
+    try:
+        for part in key:
+            fields = fields[part]
+    except (LookupError, TypeError):
+        return None
+    return fields

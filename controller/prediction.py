@@ -1,0 +1,74 @@
+"""What a model said about some rows, and the test of whether it abstained."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from interlock.controller.signature import Floats, Mask
+
+ABSTAIN_AT = 0.5
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`tensors` maps each role to a float32 `[rows, columns]` array, as the model gave it."""
+
+    tensors: Mapping[str, Floats]
+
+    @property
+    def sigma(self) -> Floats | None:
+        return self.tensors.get("sigma")
+
+    @cached_property
+    def probabilities(self) -> Floats | None:
+        if "logits" not in self.tensors:
+            return self.tensors.get("probabilities")
+        logits = self.tensors["logits"].astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+            return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+
+    @cached_property
+    def command(self) -> Floats:
+        """`[rows, outputs]`. A classifier's is the index of its top class, or NaN if a score is not finite."""
+        if "value" in self.tensors:
+            return self.tensors["value"]
+        scores = self.tensors["logits" if "logits" in self.tensors else "probabilities"]
+        top = np.where(np.isfinite(scores).all(axis=1), scores.argmax(axis=1), np.nan)
+        return top.astype(np.float32)[:, None]
+
+    @cached_property
+    def confidence(self) -> Floats | None:
+        """Per row: the model's own `confidence` output, else its top class's probability."""
+        if "confidence" in self.tensors:
+            return self.tensors["confidence"][:, 0]
+        return None if self.probabilities is None else self.probabilities.max(axis=1)
+
+    @cached_property
+    def finite(self) -> Mask:
+        """Per row: every output is finite."""
+        return np.asarray(np.logical_and.reduce([np.isfinite(part).all(axis=1) for part in self.tensors.values()]))
+
+
+@dataclass(frozen=True)
+class Abstention:
+    """When a model counts as abstaining: by its flag, by a sigma too wide, or by a confidence too low.
+
+    The abstention gate settles the thresholds for each model, and its release carries them.
+    """
+
+    max_sigma: tuple[float, ...] | None = None
+    min_confidence: float | None = None
+
+    def abstains(self, prediction: Prediction) -> Mask:
+        """Per row. NaN in anything that is tested abstains."""
+        acts = np.ones(len(prediction.command), dtype=np.bool_)
+        if (flag := prediction.tensors.get("abstain")) is not None:
+            acts &= np.isfinite(flag[:, 0]) & (flag[:, 0] < ABSTAIN_AT)
+        if self.max_sigma is not None and prediction.sigma is not None:
+            acts &= (prediction.sigma <= np.array(self.max_sigma, dtype=np.float32)).all(axis=1)
+        if self.min_confidence is not None and prediction.confidence is not None:
+            acts &= prediction.confidence >= self.min_confidence
+        return ~acts

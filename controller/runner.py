@@ -1,0 +1,76 @@
+"""Runs an ONNX file. Gates, shadow and controllers all use this, so what is judged is what will run."""
+
+import hashlib
+
+import numpy as np
+import onnxruntime as ort
+
+from interlock.controller.binding import Binding
+from interlock.controller.prediction import Prediction
+from interlock.controller.signature import Floats, Mask
+
+# Activations of this many rows stay in the processor's cache.
+BATCH_ROWS = 1024
+
+
+class ModelError(Exception):
+    """ONNX Runtime could not load or run the file. Its own errors share no base class."""
+
+
+def open_session(onnx: bytes) -> ort.InferenceSession:
+    """One thread, so that results repeat and a control loop keeps its core."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    try:
+        return ort.InferenceSession(onnx, options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise ModelError(str(error)) from error
+
+
+class Model:
+    def __init__(self, onnx: bytes, binding: Binding) -> None:
+        self.onnx = onnx
+        self.binding = binding
+        self.digest = hashlib.sha256(onnx).hexdigest()
+        self.identity = binding.identity(self.digest)
+        self.session = open_session(onnx)
+        self._fetch = [*binding.outputs.values(), *([binding.state.output] if binding.state else [])]
+
+    def initial_state(self, rows: int) -> Floats | None:
+        state = self.binding.state
+        return None if state is None else np.tile(np.array(state.initial, dtype=np.float32), (rows, 1))
+
+    def step(self, x: Floats, state: Floats | None = None) -> tuple[Prediction, Floats | None]:
+        """Independent rows, each from its own state (by default the initial one). Also gives the next states."""
+        x = np.ascontiguousarray(x, dtype=np.float32)
+        state = self.initial_state(len(x)) if state is None else np.ascontiguousarray(state, dtype=np.float32)
+        size = 1 if self.binding.single_row else BATCH_ROWS
+        batches = [
+            self._run(x[at : at + size], None if state is None else state[at : at + size])
+            for at in range(0, len(x), size)
+        ]
+        columns = batches[0] if len(batches) == 1 else [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+        return Prediction(dict(zip(self.binding.outputs, columns, strict=False))), (
+            None if state is None else columns[-1]
+        )
+
+    def predict(self, x: Floats, starts: Mask | None = None) -> Prediction:
+        """One or more rows. With `starts`, a recurrent model takes them in order and resets where that is true."""
+        if self.binding.state is None or starts is None:
+            return self.step(x)[0]
+        steps, state = [], None
+        for row, start in zip(x, starts, strict=True):
+            prediction, state = self.step(row[None], None if start else state)
+            steps.append(prediction.tensors)
+        return Prediction({role: np.concatenate([step[role] for step in steps]) for role in self.binding.outputs})
+
+    def _run(self, x: Floats, state: Floats | None) -> list[Floats]:
+        feed = {self.binding.input: x}
+        if self.binding.state is not None and state is not None:
+            feed[self.binding.state.input] = state
+        try:
+            tensors = self.session.run(self._fetch, feed)
+            return [np.asarray(tensor, dtype=np.float32).reshape(len(x), -1) for tensor in tensors]
+        except Exception as error:
+            raise ModelError(str(error)) from error

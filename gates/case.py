@@ -1,0 +1,69 @@
+"""What every gate is given, and what every gate's policy has in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field, StringConstraints
+
+from interlock.artifacts.slot import Slot
+from interlock.artifacts.yamlfile import Schema
+from interlock.controller.signature import Signature
+
+if TYPE_CHECKING:
+    from interlock.artifacts.dataset import Dataset
+    from interlock.artifacts.export import Export
+    from interlock.controller.runner import Model
+
+
+class GatePolicy(Schema):
+    """The defaults of each gate's policy are the standard profile."""
+
+    waive: Annotated[str, StringConstraints(min_length=6, pattern=r"\w")] | None = Field(
+        None, description="Skips the gate. The reason shows in every report and release."
+    )
+
+    def review(self, slot: Slot) -> None:
+        """Raises BadKey, with a key below this gate's, where the policy does not fit the slot. Skipped if waived."""
+
+    def sealed(self, case: "Case") -> list[str]:
+        """Digests of the sealed material that this gate scores on. A look at each is recorded before it runs."""
+        return []
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A model that the candidate must not be worse than. `role` is "incumbent" or "best so far"."""
+
+    role: str
+    model: "Model"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One model before the gates.
+
+    `looks` keeps predictions on the holdout from one verdict to the next. `scratch` is emptied afterwards.
+    `exported` is None only when a released model's envelope is proved again. `rehearsal` marks `interlock check`.
+    """
+
+    slot: Slot
+    model: "Model"
+    data: "Dataset"
+    scratch: Path
+    looks: Path
+    exported: "Export | None" = None
+    baselines: Sequence[Baseline] = ()
+    counterexamples: Sequence[Sequence[float]] = ()
+    rehearsal: bool = False
+    progress: Callable[[str], None] = lambda _: None
+
+    @property
+    def signature(self) -> Signature:
+        return self.slot.signature
+
+    @property
+    def export(self) -> "Export":
+        assert self.exported is not None
+        return self.exported
