@@ -1,0 +1,86 @@
+"""Files named by their SHA-256. A name appears only once its content is whole and on the disk."""
+
+import hashlib
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from interlock.artifacts.errors import BadEnvironment
+from interlock.controller.durable import PARTIAL_PREFIX, make_folder, partial_path, sync_folder
+
+
+def canonical(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(canonical(value)).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def path(self, digest: str) -> Path:
+        if not re.fullmatch(r"[0-9a-f]{64}", digest):
+            raise ValueError(f"{digest!r} is not a SHA-256 digest")
+        return self.folder / digest[:2] / digest
+
+    def put(self, source: bytes | BinaryIO) -> str:
+        """Putting a file again also mends a damaged copy."""
+        stream = io.BytesIO(source) if isinstance(source, bytes) else source
+        digest = hashlib.sha256()
+        with partial_path(self.folder) as partial, partial.open("xb") as file:
+            while chunk := stream.read(1 << 20):
+                digest.update(chunk)
+                file.write(chunk)
+            target = self.path(digest.hexdigest())
+            if self.problem(target.name):
+                file.flush()
+                os.fchmod(file.fileno(), 0o440)
+                os.fsync(file.fileno())
+                make_folder(target.parent)
+                partial.replace(target)
+            else:
+                os.utime(target)  # retention spares what was put lately, as a record may be about to name it
+        sync_folder(target.parent)
+        return target.name
+
+    def put_json(self, value: Any) -> str:
+        return self.put(canonical(value))
+
+    def get(self, digest: str) -> bytes:
+        try:
+            content = self.path(digest).read_bytes()
+        except OSError as error:
+            raise BadEnvironment(f"stored file {digest[:12]} cannot be read: {error.strerror}") from None
+        if hashlib.sha256(content).hexdigest() != digest:
+            raise BadEnvironment(f"stored file {digest[:12]} is damaged; restore it from a backup")
+        return content
+
+    def get_json(self, digest: str) -> Any:
+        return json.loads(self.get(digest))
+
+    def problem(self, digest: str) -> str | None:
+        try:
+            return None if file_digest(self.path(digest)) == digest else "is damaged"
+        except FileNotFoundError:
+            return "is missing"
+
+    def digests(self) -> Iterator[str]:
+        return (path.name for path in self.folder.glob("??/*"))
+
+    def sweep(self) -> None:
+        """Removes what a crash left half written. Only for when nothing else is writing."""
+        for path in self.folder.glob(f"{PARTIAL_PREFIX}*"):
+            path.unlink()

@@ -1,0 +1,120 @@
+"""The ledger's one writer.
+
+A record and its effect on the present are committed together, and are on the disk before anyone is told. Files that
+a record names are in the store before it is written.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from interlock.artifacts.errors import BadEnvironment
+from interlock.controller.durable import sync_folder
+from interlock.daemon import projection
+from interlock.daemon.lifecycle import Move, after
+from interlock.daemon.reader import Reader, require_known_format
+from interlock.daemon.records import FORMAT_VERSION, Candidate, Record
+
+DAEMON = "interlock"
+
+
+def create_tables(db: sqlite3.Connection) -> None:
+    schema = files("interlock.daemon").joinpath("schema.sql").read_text(encoding="utf-8")
+    db.executescript(f"BEGIN; {schema}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+
+
+class Ledger(Reader):
+    """`listeners` hear of each record after it is committed."""
+
+    def __init__(self, path: Path, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.listeners: list[Callable[[Record], None]] = []
+        self._uncommitted: list[Record] = []
+        self._lock = _lock(path.parent)
+        try:
+            super().__init__(sqlite3.connect(path, isolation_level=None, timeout=30))
+            version = require_known_format(self.db, path)
+            self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+            if version == 0:
+                create_tables(self.db)
+                sync_folder(path.parent)
+        except BaseException:
+            os.close(self._lock)
+            raise
+
+    def close(self) -> None:
+        # A reader who cannot write to the folder can open a WAL database only while its side files exist.
+        with contextlib.suppress(sqlite3.OperationalError):
+            self.db.executescript("PRAGMA busy_timeout = 200; PRAGMA journal_mode = DELETE;")
+        super().close()
+        os.close(self._lock)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All or nothing. Inner uses join the outermost."""
+        if self.db.in_transaction:
+            yield
+            return
+        self.db.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.db.execute("COMMIT")
+        finally:
+            committed, self._uncommitted = self._uncommitted, []
+            self.db.rollback()
+        for record in committed:
+            for listener in self.listeners:
+                listener(record)
+
+    def append(self, kind: str, slot: str, body: dict[str, Any], candidate: str = "", actor: str = DAEMON) -> Record:
+        text = json.dumps(body, sort_keys=True, allow_nan=False)
+        with self.transaction():
+            seq, previous = self.head()
+            record = Record(seq + 1, float(self.clock()), kind, slot, candidate, actor, json.loads(text))
+            record = replace(record, hash=record.link(previous))
+            projection.apply(self.db, record)
+            self.db.execute(
+                "INSERT INTO records VALUES (:seq, :at, :kind, :slot, :candidate, :actor, :body, :hash)",
+                vars(record) | {"body": text},
+            )
+            self._uncommitted.append(record)
+        return record
+
+    def move(self, candidate: Candidate, move: Move, reason: str, actor: str = DAEMON, **extra: Any) -> Candidate:
+        """Returns the candidate as it is afterwards."""
+        before = self.find(candidate.id)
+        body = {"name": before.name, "move": move, "from": before.state, "to": after(before.state, move)}
+        self.append("transition", before.slot, body | {"reason": reason} | extra, before.id, actor)
+        return self.find(before.id)
+
+    def remember_arrival(self, slot: str, name: str, fingerprint: str, candidate: str) -> None:
+        self.db.execute("INSERT OR REPLACE INTO arrivals VALUES (?, ?, ?, ?)", [slot, name, fingerprint, candidate])
+
+    def forget_arrivals(self, candidate: str) -> None:
+        self.db.execute("DELETE FROM arrivals WHERE candidate = ?", [candidate])
+
+    def write_notes(self, changes: dict[tuple[str, str, str], Any]) -> None:
+        """None removes a note."""
+        with self.transaction():
+            for key, body in changes.items():
+                if body is None:
+                    self.db.execute("DELETE FROM notes WHERE topic = ? AND slot = ? AND key = ?", key)
+                else:
+                    self.db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?)", [*key, json.dumps(body)])
+
+
+def _lock(folder: Path) -> int:
+    descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise BadEnvironment(f"another daemon is running on {folder}") from None
+    return descriptor

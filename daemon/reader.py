@@ -1,0 +1,133 @@
+"""Reads the ledger. It needs no daemon, and cannot write."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from interlock.artifacts.errors import BadConfig, BadEnvironment
+from interlock.daemon.lifecycle import State
+from interlock.daemon.records import FORMAT_VERSION, GENESIS, Candidate, Record, SlotState
+
+
+def require_known_format(db: sqlite3.Connection, path: Path) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT_VERSION:
+        raise BadEnvironment(
+            f"{path} has format {version}, and this Interlock reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    return version
+
+
+class Reader:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self.db = db
+        db.row_factory = sqlite3.Row
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        if not path.exists():
+            raise BadEnvironment(f"there is no ledger at {path} yet; `interlock run` makes it")
+        try:
+            db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)
+            if require_known_format(db, path) == 0:
+                raise BadEnvironment(f"the ledger at {path} is still being made; try again")
+        except sqlite3.Error as error:
+            raise BadEnvironment(f"cannot read {path}: {error}") from None
+        return cls(db)
+
+    def close(self) -> None:
+        self.db.close()
+
+    def head(self) -> tuple[int, str]:
+        row = self.db.execute("SELECT seq, hash FROM records ORDER BY seq DESC LIMIT 1").fetchone()
+        return (row["seq"], row["hash"]) if row else (0, GENESIS)
+
+    def records(self, *, slot: str | None = None, candidate: str | None = None, after: int = 0) -> Iterator[Record]:
+        filters = {name: value for name, value in (("slot", slot), ("candidate", candidate)) if value is not None}
+        where = "".join(f" AND {name} = :{name}" for name in filters)
+        rows = self.db.execute(
+            f"SELECT * FROM records WHERE seq > :after{where} ORDER BY seq", filters | {"after": after}
+        )
+        return map(Record.from_row, rows)
+
+    def get(self, candidate: str) -> Candidate | None:
+        row = self.db.execute("SELECT * FROM candidates WHERE id = ?", [candidate]).fetchone()
+        return Candidate.from_row(row) if row else None
+
+    def find(self, text: str) -> Candidate:
+        """By id, by four or more of its first characters, or by a name that only one candidate has."""
+        if exact := self.get(text):
+            return exact
+        rows = self.db.execute(
+            "SELECT * FROM candidates WHERE (length(:text) >= 4 AND substr(id, 1, length(:text)) = lower(:text))"
+            " OR name = :text OR id IN (SELECT candidate FROM aliases WHERE name = :text) LIMIT 6",
+            {"text": text},
+        ).fetchall()
+        if not rows:
+            raise BadConfig(f"there is no candidate {text!r}; `interlock status` lists them")
+        if len(rows) > 1:
+            raise BadConfig(f"{text!r} could mean {', '.join(row['id'] for row in rows)}; give one of these ids")
+        return Candidate.from_row(rows[0])
+
+    def candidates(self, *states: State, slot: str | None = None) -> list[Candidate]:
+        """In order of arrival."""
+        query = f"SELECT * FROM candidates WHERE state IN ({', '.join('?' * len(states))})"
+        query += "" if slot is None else " AND slot = ?"
+        rows = self.db.execute(f"{query} ORDER BY received_seq", states if slot is None else [*states, slot])
+        return [Candidate.from_row(row) for row in rows]
+
+    def listing(self) -> list[dict[str, Any]]:
+        """A row per name under which a candidate came, in order of arrival."""
+        columns = "id, slot, {}.name, state, reason, received_at, changed_at, received_seq"
+        rows = self.db.execute(
+            f"SELECT {columns.format('candidates')}, NULL AS same_as FROM candidates UNION ALL"
+            f" SELECT {columns.format('aliases')}, candidates.name FROM aliases JOIN candidates ON id = candidate"
+            " ORDER BY received_seq, same_as"
+        )
+        return [dict(row) for row in rows]
+
+    def names(self, candidate: Candidate) -> list[str]:
+        rows = self.db.execute("SELECT name FROM aliases WHERE candidate = ?", [candidate.id])
+        return [candidate.name, *(row["name"] for row in rows)]
+
+    def counts(self) -> dict[tuple[str, str], int]:
+        rows = self.db.execute("SELECT slot, state, count(*) FROM candidates GROUP BY state, slot")
+        return {(slot, state): count for slot, state, count in rows}
+
+    def slots(self) -> list[SlotState]:
+        return [SlotState.from_row(row) for row in self.db.execute("SELECT * FROM slots ORDER BY name")]
+
+    def slot(self, name: str) -> SlotState:
+        row = self.db.execute("SELECT * FROM slots WHERE name = ?", [name]).fetchone()
+        if row is None:
+            raise BadConfig(f"there is no slot {name!r}; the slots are {', '.join(each.name for each in self.slots())}")
+        return SlotState.from_row(row)
+
+    def looks(self, sealed: str) -> list[sqlite3.Row]:
+        return self.db.execute("SELECT * FROM looks WHERE sealed = ? ORDER BY seq", [sealed]).fetchall()
+
+    def counterexamples(self, slot: str) -> list[list[float]]:
+        rows = self.db.execute("SELECT row FROM counterexamples WHERE slot = ? ORDER BY seq DESC, row", [slot])
+        return [json.loads(row["row"]) for row in rows]
+
+    def token_holder(self, digest: str) -> tuple[str, str] | None:
+        row = self.db.execute("SELECT slot, name FROM tokens WHERE digest = ?", [digest]).fetchone()
+        return (row["slot"], row["name"]) if row else None
+
+    def enrolled(self, slot: str) -> list[str]:
+        return [row["name"] for row in self.db.execute("SELECT name FROM tokens WHERE slot = ? ORDER BY name", [slot])]
+
+    def arrivals(self) -> dict[tuple[str, str], str]:
+        """The fingerprint under which each inbox entry was last taken."""
+        rows = self.db.execute("SELECT slot, name, fingerprint FROM arrivals")
+        return {(slot, name): fingerprint for slot, name, fingerprint in rows}
+
+    def arrivals_of(self, candidate: str) -> list[tuple[str, str]]:
+        rows = self.db.execute("SELECT slot, name FROM arrivals WHERE candidate = ?", [candidate])
+        return [(slot, name) for slot, name in rows]
+
+    def notes(self, topic: str) -> dict[tuple[str, str], Any]:
+        rows = self.db.execute("SELECT slot, key, body FROM notes WHERE topic = ? ORDER BY slot, key", [topic])
+        return {(slot, key): json.loads(body) for slot, key, body in rows}
