@@ -1,14 +1,25 @@
 """What a model said about some rows, and the test of whether it abstained."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from interlock.controller.signature import Floats, Mask
+from interlock.controller.signature import LARGEST, Box, Floats, Mask
 
 ABSTAIN_AT = 0.5
+
+
+def top_two(scores: Floats, logits: bool) -> tuple[Floats, Floats]:
+    """The probabilities of the best class and of the next, for one row of scores or for many."""
+    ranked = scores.astype(np.float64)
+    ranked.sort()
+    if logits:
+        ranked = np.exp(ranked - ranked[..., -1:])
+        ranked /= np.add.reduce(ranked, axis=-1, keepdims=True)
+    return ranked[..., -1], ranked[..., -2]
 
 
 @dataclass(frozen=True)
@@ -62,13 +73,28 @@ class Abstention:
     max_sigma: tuple[float, ...] | None = None
     min_confidence: float | None = None
 
+    @cached_property
+    def bounds(self) -> dict[str, Box]:
+        """What each quantity must stay inside, in float32, for the model to act. One that it lacks is not tested."""
+        bounds = {"abstain": Box.of([(-LARGEST, float(np.nextafter(np.float32(ABSTAIN_AT), np.float32(0))))])}
+        if self.max_sigma is not None:
+            bounds["sigma"] = Box.of([(-LARGEST, widest) for widest in self.max_sigma])
+        if self.min_confidence is not None:
+            bounds["confidence"] = Box.of([(self.min_confidence, LARGEST)])
+        return bounds
+
     def abstains(self, prediction: Prediction) -> Mask:
         """Per row. NaN in anything that is tested abstains."""
         acts = np.ones(len(prediction.command), dtype=np.bool_)
-        if (flag := prediction.tensors.get("abstain")) is not None:
-            acts &= np.isfinite(flag[:, 0]) & (flag[:, 0] < ABSTAIN_AT)
-        if self.max_sigma is not None and prediction.sigma is not None:
-            acts &= (prediction.sigma <= np.array(self.max_sigma, dtype=np.float32)).all(axis=1)
-        if self.min_confidence is not None and prediction.confidence is not None:
-            acts &= prediction.confidence >= self.min_confidence
+        for name, box in self.bounds.items():
+            values = prediction.confidence if name == "confidence" else prediction.tensors.get(name)
+            if values is not None:
+                acts &= box.contains(values.astype(np.float32, copy=False).reshape(len(acts), -1))
         return ~acts
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(None if fields["max_sigma"] is None else tuple(fields["max_sigma"]), fields["min_confidence"])

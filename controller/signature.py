@@ -22,6 +22,7 @@ Task = Literal["regression", "classification"]
 # In float32, `last + 5` breaks `power - last <= 5` by up to half a unit in the last place. A rule may be exceeded by
 # this share of its size: its bound, plus each output's weight times its largest limit.
 RULE_ALLOWANCE = 2.0**-21
+LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,10 @@ class Rules:
     bound: NDArray[np.float64]
     allowance: NDArray[np.float64]
 
+    @cached_property
+    def ceiling(self) -> NDArray[np.float64]:
+        return self.bound + self.allowance
+
     def values(self, x: Floats, command: Floats) -> Floats:
         """The left side of each rule, per row."""
         with np.errstate(invalid="ignore"):
@@ -78,7 +83,7 @@ class Rules:
 
     def hold(self, x: Floats, command: Floats) -> Mask:
         """Per row and rule."""
-        return self.values(x, command) <= self.bound + self.allowance
+        return self.values(x, command) <= self.ceiling
 
 
 @dataclass(frozen=True)
