@@ -1,0 +1,44 @@
+"""What the daemon asks of the observer. Both processes import this, so it loads no model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from interlock.controller.binding import Binding
+from interlock.controller.prediction import Abstention
+from interlock.gates.policy import SlotPolicy
+
+Kind = Literal["shadow", "canary", "watch"]
+
+
+@dataclass(frozen=True)
+class Watched:
+    """`id` is the candidate id that controllers report. `train` is the candidate's own training table, if it has one.
+
+    `distance` is the `TrainingDistance` of its release, as JSON. Without it, one is fitted to the slot's table.
+    """
+
+    id: str
+    onnx: Path
+    binding: Binding
+    abstention: Abstention
+    distance: Mapping[str, Any] | None = None
+    train: Path | None = None
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A slot has at most one watch of each kind, and a new `key` starts its judge again.
+
+    `position` and `since` are the traffic log's position and the time when the model took its seat or was promoted.
+    """
+
+    kind: Kind
+    key: str
+    slot: SlotPolicy
+    model: Watched
+    incumbent: Watched | None
+    position: int
+    since: float
+    now: float

@@ -1,0 +1,1 @@
+"""Judges a model on live traffic: in shadow, on canaries, and after promotion."""

@@ -1,0 +1,127 @@
+"""What a judge remembers of its traffic, each part within a fixed size."""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from interlock.controller.signature import Floats, Mask
+
+Hashes = NDArray[np.uint64]
+Steps = NDArray[np.int64]
+
+
+def among(known: Hashes, hashes: Hashes) -> Mask:
+    """Which of `hashes` are in `known`, which is sorted. Fastest when both are."""
+    if not len(known):
+        return np.zeros(len(hashes), dtype=np.bool_)
+    return np.asarray(known.take(known.searchsorted(hashes), mode="clip") == hashes)
+
+
+class Seen:
+    """The hashes of at least the last `capacity` distinct rows, as a few sorted runs."""
+
+    def __init__(self, capacity: int = 1 << 19) -> None:
+        self._capacity = capacity
+        self._runs: list[Hashes] = []
+
+    def add(self, hashes: Hashes) -> Mask:
+        """Marks the first appearance of each."""
+        new = np.zeros(len(hashes), dtype=np.bool_)
+        if not len(hashes):
+            return new
+        order = hashes.argsort()
+        ordered = hashes[order]
+        starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
+        unique, first = ordered[starts], np.minimum.reduceat(order, starts)
+        unseen = np.ones(len(unique), dtype=np.bool_)
+        for run in self._runs:
+            unseen &= ~among(run, unique)
+        new[first[unseen]] = True
+        self._keep(unique[unseen])
+        return new
+
+    def _keep(self, run: Hashes) -> None:
+        runs = self._runs
+        while runs and len(runs[-1]) < min(4 * len(run), self._capacity // 2):
+            run = np.sort(np.concatenate([runs.pop(), run]), kind="stable")
+        if len(run):
+            runs.append(run)
+        while sum(map(len, runs[1:])) >= self._capacity:
+            del runs[0]
+
+
+@dataclass
+class _Chunk:
+    step: Steps
+    rows: Floats
+    waiting: Mask
+
+    @property
+    def size(self) -> int:
+        return self.step.nbytes + self.rows.nbytes + self.waiting.nbytes + 600
+
+
+class Pending:
+    """Steps that wait for their outcome. When `capacity` bytes are full, the oldest are forgotten."""
+
+    def __init__(self, width: int, capacity: int = 32 << 20) -> None:
+        self._width, self._room = width, capacity
+        self._streams: dict[Hashable, list[_Chunk]] = {}
+        self._order: deque[Hashable] = deque()
+
+    def add(self, stream: Hashable, step: Steps, rows: Floats) -> None:
+        """`step` rises, from call to call too."""
+        if not len(step):
+            return
+        chunk = _Chunk(step, rows, np.ones(len(step), dtype=np.bool_))
+        self._streams.setdefault(stream, []).append(chunk)
+        self._order.append(stream)
+        self._room -= chunk.size
+        while self._room < 0:
+            oldest = self._order.popleft()
+            self._room += self._streams[oldest].pop(0).size
+            if not self._streams[oldest]:
+                del self._streams[oldest]
+
+    def take(self, stream: Hashable, step: Steps) -> tuple[NDArray[np.intp], Floats]:
+        """Which of `step` were waiting, in the order of time, and their rows. Each is given once."""
+        wanted, places = np.unique(step, return_index=True)
+        chunks = self._streams.get(stream, []) if len(step) else []
+        found, rows = [places[:0]], [np.empty((0, self._width), dtype=np.float32)]
+        first = bisect_left(chunks, wanted[:1].sum(), key=lambda chunk: chunk.step[-1])
+        last = bisect_right(chunks, wanted[-1:].sum(), key=lambda chunk: chunk.step[0])
+        for chunk in chunks[first:last]:
+            part = slice(*wanted.searchsorted([chunk.step[0], chunk.step[-1] + 1]))
+            at = chunk.step.searchsorted(wanted[part])
+            hit = (chunk.step[at] == wanted[part]) & chunk.waiting[at]
+            chunk.waiting[at[hit]] = False
+            found.append(places[part][hit])
+            rows.append(chunk.rows[at[hit]])
+        return np.concatenate(found), np.concatenate(rows)
+
+
+class Histogram:
+    """Quantiles of values from 1e-9 to 1e3, too high by at most 0.7%."""
+
+    _LOWEST, _PER_DECADE, _DECADES = -9, 350, 12
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._bins = np.zeros(self._PER_DECADE * self._DECADES + 1, dtype=np.int64)
+
+    def add(self, values: Floats) -> None:
+        """NaN is left out."""
+        values = values[~np.isnan(values)].clip(10.0**self._LOWEST, 10.0 ** (self._LOWEST + self._DECADES))
+        places = np.ceil((np.log10(values) - self._LOWEST) * self._PER_DECADE).astype(np.intp)
+        np.add.at(self._bins, places.clip(0, len(self._bins) - 1), 1)
+        self.count += len(values)
+
+    def quantile(self, share: float) -> float | None:
+        if not self.count:
+            return None
+        place = int(self._bins.cumsum().searchsorted(share * self.count))
+        return float(10.0 ** (place / self._PER_DECADE + self._LOWEST)) if place else 0.0
