@@ -27,3 +27,7 @@ class BadEnvironment(InterlockError):
 
 class BadConfig(InterlockError):
     """A file or an argument that a person wrote is wrong."""
+
+
+class Refused(InterlockError):
+    """A request that is well formed, and not allowed now."""

@@ -90,7 +90,7 @@ def _below(parent: int, name: str, path: str) -> Iterator[Entry]:
         except OSError as error:
             raise _explain(shown, error) from None
         try:
-            for child in sorted(set(os.listdir(folder)) - _CLUTTER):
+            for child in sorted(set(os.listdir(folder)) - _CLUTTER):  # noqa: PTH208 (a descriptor)
                 yield from _below(folder, child, f"{path}/{child}")
         finally:
             os.close(folder)

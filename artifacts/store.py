@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.controller.durable import PARTIAL_PREFIX, make_folder, partial_path, sync_folder
@@ -36,7 +36,7 @@ class Store:
             raise ValueError(f"{digest!r} is not a SHA-256 digest")
         return self.folder / digest[:2] / digest
 
-    def put(self, source: bytes | BinaryIO) -> str:
+    def put(self, source: bytes | IO[bytes]) -> str:
         """Putting a file again also mends a damaged copy."""
         stream = io.BytesIO(source) if isinstance(source, bytes) else source
         digest = hashlib.sha256()

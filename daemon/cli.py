@@ -4,8 +4,9 @@ import importlib
 import pkgutil
 import sys
 
-from interlock.artifacts.errors import BadCandidate, InterlockError
+from interlock.artifacts.errors import BadCandidate, InterlockError, Refused
 from interlock.daemon import commands
+from interlock.daemon.terminal import print_error
 
 
 @commands.app.callback()
@@ -19,5 +20,5 @@ def main() -> None:
     try:
         commands.app(prog_name="interlock")
     except (InterlockError, OSError) as error:
-        print(f"interlock: {error}", file=sys.stderr)
-        sys.exit(commands.REFUSED if isinstance(error, BadCandidate) else commands.BAD_USAGE)
+        print_error(error)
+        sys.exit(commands.REFUSED if isinstance(error, BadCandidate | Refused) else commands.BAD_USAGE)

@@ -6,11 +6,11 @@ A request is a line of JSON (`path`, `type`, `length`) and then the body. The re
 import json
 import os
 import socket
+from pathlib import Path
 from typing import Any, BinaryIO
 
-from interlock.artifacts.errors import BadConfig, BadEnvironment
+from interlock.artifacts.errors import BadConfig, BadEnvironment, Refused
 from interlock.artifacts.intake import open_folder
-from interlock.daemon.lifecycle import Refused
 from interlock.daemon.site import Site
 
 SOCKET_NAME = "control.sock"
@@ -31,7 +31,7 @@ class Client:
 
     def post(self, path: str, body: bytes | BinaryIO, content_type: str) -> Any:
         length = len(body) if isinstance(body, bytes) else os.fstat(body.fileno()).st_size
-        with self._connect() as connection, connection.makefile("rb") as replies:
+        with _connect(self.state) as connection, connection.makefile("rb") as replies:
             try:
                 connection.sendall(json.dumps({"path": path, "type": content_type, "length": length}).encode() + b"\n")
                 if isinstance(body, bytes):
@@ -49,21 +49,23 @@ class Client:
             raise ERRORS[reply["error"]](reply["message"])
         return reply["result"]
 
-    def running(self) -> bool:
-        try:
-            self._connect().close()
-        except BadEnvironment:
-            return False
-        return True
 
-    def _connect(self) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX)
-        try:
-            with open_folder(self.state) as folder:
-                connection.connect(socket_address(folder))
-        except OSError as error:
-            connection.close()
-            if isinstance(error, PermissionError):
-                raise BadEnvironment(f"you may not use {self.state / SOCKET_NAME}; join its group") from None
-            raise BadEnvironment(f"no daemon is running on {self.state}; start it with `interlock run`") from None
-        return connection
+def daemon_runs(state: Path) -> bool:
+    try:
+        _connect(state).close()
+    except BadEnvironment as error:
+        return isinstance(error.__cause__, PermissionError)
+    return True
+
+
+def _connect(state: Path) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with open_folder(state) as folder:
+            connection.connect(socket_address(folder))
+    except OSError as error:
+        connection.close()
+        if isinstance(error, PermissionError):
+            raise BadEnvironment(f"you may not use {state / SOCKET_NAME}; join its group") from error
+        raise BadEnvironment(f"no daemon is running on {state}; start it with `interlock run`") from error
+    return connection

@@ -97,8 +97,8 @@ class Ledger(Reader):
     def remember_arrival(self, slot: str, name: str, fingerprint: str, candidate: str) -> None:
         self.db.execute("INSERT OR REPLACE INTO arrivals VALUES (?, ?, ?, ?)", [slot, name, fingerprint, candidate])
 
-    def forget_arrivals(self, candidate: str) -> None:
-        self.db.execute("DELETE FROM arrivals WHERE candidate = ?", [candidate])
+    def forget_arrival(self, slot: str, name: str) -> None:
+        self.db.execute("DELETE FROM arrivals WHERE slot = ? AND name = ?", [slot, name])
 
     def write_notes(self, changes: dict[tuple[str, str, str], Any]) -> None:
         """None removes a note."""

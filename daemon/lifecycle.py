@@ -6,6 +6,8 @@ is from STAGING, and authority is first gained only from SHADOW.
 
 from enum import StrEnum
 
+from interlock.artifacts.errors import Refused
+
 
 class State(StrEnum):
     RECEIVED = "RECEIVED"
@@ -61,10 +63,6 @@ TRANSITIONS: dict[tuple[State, Move], State] = {
 
 # States that rest on a passing verdict and are not yet promoted.
 WAITING = (State.STAGING, State.SHADOW, State.CANARY)
-
-
-class Refused(Exception):
-    """A request that is well formed, and not allowed now."""
 
 
 def after(state: State, move: Move) -> State:

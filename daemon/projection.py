@@ -5,7 +5,8 @@ import sqlite3
 from collections.abc import Callable
 from typing import Any
 
-from interlock.daemon.lifecycle import Move, Refused, State, after
+from interlock.artifacts.errors import Refused
+from interlock.daemon.lifecycle import Move, State, after
 from interlock.daemon.records import Candidate, Record, SlotState
 
 TABLES = ("candidates", "aliases", "slots", "looks", "tokens", "counterexamples")
@@ -46,7 +47,11 @@ def _received(db: sqlite3.Connection, record: Record) -> None:
 
 
 def _alias(db: sqlite3.Connection, record: Record) -> None:
-    db.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", [record.candidate, record.body["name"]])
+    candidate = _candidate(db, record)
+    if record.body["name"] != candidate.name:
+        db.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", [candidate.id, record.body["name"]])
+    if record.body["source"] != "inbox":  # a submission is acknowledged, so it can no longer be withdrawn
+        _update(db, "candidates", candidate.id, source=record.body["source"])
 
 
 def _withdrawn(db: sqlite3.Connection, record: Record) -> None:

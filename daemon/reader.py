@@ -108,6 +108,11 @@ class Reader:
     def looks(self, sealed: str) -> list[sqlite3.Row]:
         return self.db.execute("SELECT * FROM looks WHERE sealed = ? ORDER BY seq", [sealed]).fetchall()
 
+    def certified_under(self, candidate: str) -> str | None:
+        """The policy under which this candidate took a holdout's single look, if it did."""
+        looks = [record.body for record in self.records(candidate=candidate) if record.kind == "look"]
+        return next((look["certifies"] for look in reversed(looks) if look["certifies"]), None)
+
     def counterexamples(self, slot: str) -> list[list[float]]:
         rows = self.db.execute("SELECT row FROM counterexamples WHERE slot = ? ORDER BY seq DESC, row", [slot])
         return [json.loads(row["row"]) for row in rows]

@@ -43,6 +43,7 @@ class Site(Schema):
     rescan: Seconds = Field(5.0, gt=0, description="Time between scans of the inbox, for changes that gave no event.")
     retry: Seconds = Field(30.0, gt=0, description="First wait before a blocked candidate is tried again. It doubles.")
     workers: int | None = Field(None, ge=1, description="Candidates judged at once. Default: one per core, up to 4.")
+    dask: str | None = Field(None, description="A Dask scheduler's address, to run episodes on. Default: locally.")
     worker_memory_gib: float = Field(8.0, ge=0.5, description="Memory that the gates may use on one candidate.")
     gate_timeout: Seconds = Field(900.0, gt=0, description="Time that a gate may take without showing progress.")
     training_timeout: Seconds = Field(43200.0, gt=0, description="The same, for gates that run a recipe or episodes.")

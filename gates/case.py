@@ -12,6 +12,8 @@ from interlock.artifacts.yamlfile import Schema
 from interlock.controller.signature import Signature
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from interlock.artifacts.dataset import Dataset
     from interlock.artifacts.export import Export
     from interlock.controller.runner import Model
@@ -46,6 +48,7 @@ class Case:
 
     `looks` keeps predictions on the holdout from one verdict to the next. `scratch` is emptied afterwards.
     `exported` is None only when a released model's envelope is proved again. `rehearsal` marks `interlock check`.
+    `unfit_incumbent` is the id of an incumbent that was built for other columns, and so is no baseline.
     """
 
     slot: Slot
@@ -58,6 +61,8 @@ class Case:
     counterexamples: Sequence[Sequence[float]] = ()
     rehearsal: bool = False
     progress: Callable[[str], None] = lambda _: None
+    unfit_incumbent: str | None = None
+    executor: "Executor | None" = None
 
     @property
     def signature(self) -> Signature:

@@ -1,0 +1,20 @@
+import typer
+
+from interlock.daemon.commands import Config, app
+from interlock.daemon.terminal import print_error
+
+EX_CONFIG = 78
+
+
+@app.command()
+def run(config: Config = None) -> None:
+    """Run the daemon in the foreground. Exits 78 on a bad config."""
+    from interlock.artifacts.errors import BadConfig
+    from interlock.daemon import process
+    from interlock.daemon.site import find_site
+
+    try:
+        process.run(find_site(config))
+    except BadConfig as error:
+        print_error(error)
+        raise typer.Exit(EX_CONFIG) from None

@@ -1,0 +1,156 @@
+"""What workers do: judge a candidate, prove a released model under new limits, and observe live traffic."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from interlock.artifacts.confine.client import keep_private
+from interlock.artifacts.dataset import Dataset
+from interlock.artifacts.errors import BadEnvironment
+from interlock.artifacts.intake import root_of
+from interlock.artifacts.store import digest_of
+from interlock.controller.binding import Binding
+from interlock.controller.prediction import Abstention
+from interlock.controller.runner import Model, ModelError
+from interlock.controller.selftest import prepare_model
+from interlock.daemon.manifest import FrozenSlot, table_path, thaw, verify_files
+from interlock.daemon.observer import Observer
+from interlock.daemon.state import StateFolder
+from interlock.daemon.verdicts import overall, verdict_body
+from interlock.daemon.watch import Watch, Watched
+from interlock.gates.case import Baseline, Case
+from interlock.gates.executor import Workers
+from interlock.gates.result import Check
+from interlock.gates.sequence import Hearing, Verdict, judge_candidate, run_gate, without_model
+
+Job = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Work:
+    job: Job
+    state: StateFolder
+    frozen: FrozenSlot
+    progress: Callable[[str], None]
+    open_look: Callable[[str, list[str]], None]
+
+
+def perform(job: Job, progress: Callable[[str], None], open_look: Callable[[str, list[str]], None]) -> Any:
+    state = StateFolder(Path(job["state"]))
+    work = _Work(job, state, _thaw(job["manifest"], state), progress, open_look)
+    if job["kind"] == "observe":
+        return _observe(work)
+    return {"judge": _judge, "prove": _prove}[job["kind"]](work, Path(job["scratch"]))
+
+
+_thaw = lru_cache(maxsize=64)(thaw)
+_observer = cache(Observer)
+
+
+@lru_cache(maxsize=4)
+def _dataset(manifest: str, state: StateFolder) -> Dataset:
+    frozen = _thaw(manifest, state)
+    verify_files(frozen, state)
+    return Dataset(frozen.slot)
+
+
+def _load(state: StateFolder, model: dict[str, Any]) -> Model:
+    try:
+        return Model(state.store.get(model["onnx"]), Binding.from_json(model["binding"]))
+    except ModelError as error:
+        raise BadEnvironment(f"ONNX Runtime no longer loads it: {error}") from None
+
+
+def _judge(work: _Work, scratch: Path) -> dict[str, Any]:
+    job, state, slot = work.job, work.state, work.frozen.slot
+    keep_private(*map(Path, job["private"]))
+    baselines = []
+    for role, identity, model in job["baselines"]:
+        try:
+            baselines.append(Baseline(role, _load(state, model)))
+        except BadEnvironment as error:
+            cause = Check.unjudged("export.unreadable_incumbent", f"the {role}, {identity}, cannot be read: {error}")
+            return verdict_body(state.store, without_model(slot, cause))
+    (scratch / "gates").mkdir()
+    hearing = Hearing(
+        slot,
+        _dataset(job["manifest"], state),
+        scratch / "gates",
+        state.looks,
+        baselines,
+        job["counterexamples"],
+        unfit_incumbent=job["unfit_incumbent"],
+        open_look=work.open_look,
+        progress=work.progress,
+    )
+    with Workers(job["dask"], job["processes"]) as executor:
+        verdict = judge_candidate(_lay_out(state, job["tree"], scratch / "copy"), replace(hearing, executor=executor))
+    model = _keep(state, hearing, verdict)
+    return verdict_body(state.store, verdict.gates, model) | {"incomplete": verdict.incomplete}
+
+
+def _lay_out(state: StateFolder, tree: str, folder: Path) -> Path:
+    files = state.store.get_json(tree)
+    for path, digest in files.items():
+        if problem := state.store.problem(digest):
+            raise BadEnvironment(f"the stored copy of {path} {problem}; submit the candidate again")
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(state.store.path(digest), folder / path)
+    return root_of(list(files), folder)
+
+
+def _keep(state: StateFolder, hearing: Hearing, verdict: Verdict) -> dict[str, Any] | None:
+    """Stores the ONNX file that was judged and, after a pass, all that shadow and a release will need."""
+    if verdict.export is None:
+        return None
+    model, signature, own = verdict.export.model, hearing.slot.signature, verdict.export.candidate.train
+    kept = {
+        "onnx": state.store.put(model.onnx),
+        "identity": model.identity,
+        "binding": model.binding.to_json(),
+        "shape": digest_of(signature.shape),
+    }
+    if overall(verdict.gates) != "pass":
+        return kept
+    train = hearing.data.training(own)
+    prepared = prepare_model(model, signature, None if train is None else train.sample.x, verdict.tolerance)
+    if own is not None:
+        with own.open("rb") as file:
+            kept["train"] = [state.sealed.put(file), own.name]
+    return kept | {"abstention": verdict.abstention.to_json(), "prepared": state.store.put_json(prepared)}
+
+
+def _prove(work: _Work, scratch: Path) -> dict[str, Any]:
+    slot, model = work.frozen.slot, _load(work.state, work.job["model"])
+    case = Case(slot, model, _dataset(work.job["manifest"], work.state), scratch, work.state.looks)
+    case = replace(case, counterexamples=work.job["counterexamples"], progress=work.progress)
+    return verdict_body(work.state.store, [run_gate("envelope", slot.gates.envelope, case, work.open_look)])
+
+
+def _observe(work: _Work) -> dict[str, Any]:
+    job, state = work.job, work.state
+    model, incumbent = (each and _watched(state, *each) for each in (job["model"], job["incumbent"]))
+    seat = job["seat"]
+    watch = Watch(
+        job["trial"], job["key"], work.frozen.slot, model, incumbent, seat["position"], seat["at"], job["now"]
+    )
+    return _observer(state.root).observe(watch).to_json()
+
+
+def _watched(state: StateFolder, identity: str, model: dict[str, Any]) -> Watched:
+    return Watched(
+        identity,
+        state.store.path(model["onnx"]),
+        Binding.from_json(model["binding"]),
+        Abstention.from_json(model["abstention"]),
+        _distance(state, model["prepared"]),
+        table_path(state, *model["train"]) if "train" in model else None,
+    )
+
+
+@lru_cache(maxsize=64)
+def _distance(state: StateFolder, prepared: str) -> Any:
+    return state.store.get_json(prepared)["training_distance"]

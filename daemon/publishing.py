@@ -1,0 +1,133 @@
+"""Makes each slot's published release say what the ledger says.
+
+A release is recorded first and written second. So after a crash the files are at worst behind the ledger, and are
+written again; they never hold a model that the ledger has not promoted.
+"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from interlock.artifacts.errors import BadEnvironment
+from interlock.artifacts.keys import load_keys
+from interlock.artifacts.releases import Repository
+from interlock.controller.binding import Binding
+from interlock.controller.prediction import Abstention
+from interlock.controller.release import Entry, Release
+from interlock.daemon.lifecycle import State
+from interlock.daemon.notes import Alert
+from interlock.daemon.records import Candidate
+from interlock.daemon.registry import Registry
+
+_REMEMBERED = 256  # released models, so that a controller that still runs a withdrawn one can be told to stop
+_RECHECK = 60.0
+
+
+class Publisher:
+    def __init__(self, registry: Registry, keys_folder: Path) -> None:
+        load_keys(keys_folder)
+        self.registry = registry
+        self._keys_folder = keys_folder
+        self._checked: dict[str, tuple[int, float]] = {}  # the serial last seen whole on the disk, and when
+
+    def repository(self, slot: str) -> Repository:
+        """The keys are read each time, so that a rotation takes effect by itself."""
+        return Repository(self.registry.state.releases, slot, load_keys(self._keys_folder))
+
+    def check_again(self) -> None:
+        self._checked.clear()
+
+    def publish(self, slot: str) -> None:
+        """Cheap when nothing is due. Raises BadEnvironment, with an alert, if controllers are not yet told."""
+        try:
+            self._publish(slot)
+        except (OSError, BadEnvironment) as error:
+            message = f"the release is recorded but not published, and is being tried again: {error}"
+            self.registry.notes.alert(Alert.PUBLISH, slot, message)
+            raise BadEnvironment(message) from error
+        self.registry.notes.alert(Alert.PUBLISH, slot, None)
+
+    def _publish(self, slot: str) -> None:
+        registry, ledger = self.registry, self.registry.ledger
+        last = ledger.slot(slot).release or {"serial": 0, "released": []}
+        wanted = self._wanted(slot, last["released"])
+        serial, at = self._checked.get(slot, (None, 0.0))
+        if serial == last["serial"] and wanted.items() <= last.items() and time.monotonic() - at < _RECHECK:
+            return
+        entries = {role: self._entry(slot, role, wanted[role]) for role in ("model", "canary")}
+        wanted["unreadable"] = [role for role, entry in entries.items() if wanted[role] and entry is None]
+        repository = self.repository(slot)
+        published = repository.published()
+        on_disk = published.serial if published else 0
+        if not wanted.items() <= last.items() or on_disk > last["serial"]:
+            seq, head = ledger.head()
+            body = wanted | {"serial": max(last["serial"], on_disk) + 1, "ledger": [seq, head]}
+            last = ledger.append("release", slot, body).body
+        if on_disk == last["serial"]:
+            repository.renew(registry.clock())
+        else:
+            policy = registry.slots[slot].slot
+            release = Release(
+                last["serial"],
+                slot,
+                policy.signature,
+                policy.routing.settings,
+                *last["ledger"],
+                model=entries["model"],
+                canary=entries["canary"],
+                canary_controllers=tuple(last["canaries"]),
+                withdrawn=tuple(last["withdrawn"]),
+            )
+            repository.publish(release, registry.clock())
+        self._checked[slot] = (last["serial"], time.monotonic())
+
+    def _wanted(self, slot: str, released: list[str]) -> dict[str, Any]:
+        registry, state = self.registry, self.registry.ledger.slot(slot)
+        incumbent = registry.incumbent(slot)
+        model = incumbent if incumbent and registry.fits(incumbent) else None
+        canary = next(iter(registry.ledger.candidates(State.CANARY, slot=slot)), None)
+        serving = [each.id for each in (model, canary) if each]
+        released = [*(each for each in released if each not in serving), *serving][-_REMEMBERED:]
+        return {
+            "policy": registry.slots[slot].policy,
+            "model": model and model.id,
+            "canary": canary and canary.id,
+            "canaries": list(registry.slots[slot].slot.canary.controllers) if canary else [],
+            "proof": model and model.proof and model.proof["evidence"],
+            "released": released,
+            "withdrawn": [each for each in released if each not in (*serving, *state.earlier)],
+        }
+
+    def _entry(self, slot: str, role: str, identity: str | None) -> Entry | None:
+        """A model that cannot be read is left out, so that it cannot hold back today's limits."""
+        entry, problem = None, None
+        try:
+            entry = self._read_entry(self.registry.ledger.find(identity)) if identity else None
+        except BadEnvironment as error:
+            problem = f"{identity} cannot be put in a release: {error}"
+        self.registry.notes.alert(Alert.PUBLISH, slot, problem, role)
+        return entry
+
+    def _read_entry(self, candidate: Candidate) -> Entry:
+        store, verdict, model = self.registry.state.store, candidate.passed, candidate.model
+        slot = self.registry.slots[candidate.slot].slot
+        evidence = {
+            "summary": verdict["summary"],
+            "gates": verdict["gates"],
+            "waivers": {gate["name"]: gate["note"] for gate in verdict["gates"] if gate["status"] == "waived"},
+            "constraints": slot.constraints,
+            "trials": {name: trial["status"] for name, trial in candidate.trials.items() if name != "watch"},
+            "under_later_limits": candidate.proof and candidate.proof["summary"],
+            "digests": {"evidence": verdict["evidence"], **{key: verdict["basis"][key] for key in ("policy", "data")}},
+            "tools": verdict["tools"],
+        }
+        return Entry.of(
+            candidate.id,
+            candidate.name,
+            store.get(model["onnx"]),
+            Binding.from_json(model["binding"]),
+            Abstention.from_json(model["abstention"]),
+            store.get_json(model["prepared"]),
+            evidence,
+            slot.max_latency,
+        )

@@ -1,0 +1,77 @@
+"""The daemon's working state: the ledger and the slots in force, and what a verdict given now would rest on."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from interlock.artifacts.errors import BadConfig
+from interlock.artifacts.store import digest_of
+from interlock.daemon.ledger import Ledger
+from interlock.daemon.manifest import FrozenSlot
+from interlock.daemon.notes import Alert, Notes
+from interlock.daemon.records import Candidate
+from interlock.daemon.state import StateFolder
+from interlock.daemon.traffic import TrafficLog
+
+# Scores on different holdouts cannot be ranked, so the best model of each of the last few is a baseline.
+HOLDOUTS_REMEMBERED = 3
+
+
+class Registry:
+    def __init__(self, state: StateFolder, clock: Callable[[], float]) -> None:
+        state.create()
+        self.state = state
+        self.clock = clock
+        self.ledger = Ledger(state.ledger, clock)
+        self.notes = Notes(self.ledger)
+        self.traffic = TrafficLog(state.traffic)
+        self.slots: dict[str, FrozenSlot] = {}
+
+    def adopt(self, slots: Iterable[FrozenSlot]) -> None:
+        """Puts these slots in force, in place of all others."""
+        adopted = {frozen.slot.name: frozen for frozen in slots}
+        recorded = {state.name: state.policy for state in self.ledger.slots()}
+        with self.ledger.transaction():
+            for name, frozen in adopted.items():
+                if recorded.get(name) != frozen.to_record():
+                    self.ledger.append("policy", name, frozen.to_record())
+        for slot, key in list(self.notes.get("alert")):
+            if slot and slot not in adopted:
+                self.notes.set("alert", slot, key, None)
+        self.slots = adopted
+        for name, frozen in adopted.items():
+            self.notes.alert(Alert.DATA, name, "; ".join(frozen.unreadable) or None)
+
+    def frozen(self, slot: str) -> FrozenSlot:
+        if slot not in self.slots:
+            raise BadConfig(f"there is no slot {slot!r}; the slots are {', '.join(self.slots)}")
+        return self.slots[slot]
+
+    def incumbent(self, slot: str) -> Candidate | None:
+        live = self.ledger.slot(slot).live
+        return self.ledger.find(live) if live else None
+
+    def fits(self, candidate: Candidate) -> bool:
+        """False if the slot's columns have changed since this model passed."""
+        return bool(candidate.model["shape"] == digest_of(self.slots[candidate.slot].slot.signature.shape))
+
+    def baselines(self, slot: str) -> list[tuple[str, Candidate]]:
+        """The incumbent, and the best models so far that were not rolled back, so that small losses cannot add up."""
+        incumbent = self.incumbent(slot)
+        promoted = [*map(self.ledger.find, self.ledger.slot(slot).earlier), *filter(None, [incumbent])]
+        best: dict[str, Candidate] = {}
+        for candidate in filter(self.fits, promoted):
+            score, data = candidate.passed["score"], candidate.passed["basis"]["data"]
+            if score is not None and (data not in best or score <= best[data].passed["score"]):
+                best[data] = candidate
+        others = [("best so far", each) for each in list(best.values())[-HOLDOUTS_REMEMBERED:] if each != incumbent]
+        return [("incumbent", incumbent), *others] if incumbent and self.fits(incumbent) else others
+
+    def basis(self, slot: str) -> dict[str, Any]:
+        """A verdict holds for as long as this stays the same."""
+        frozen = self.slots[slot]
+        return {
+            "policy": frozen.policy,
+            "data": frozen.data,
+            "incumbent": self.ledger.slot(slot).live,
+            "baselines": [[role, each.id, each.model["identity"]] for role, each in self.baselines(slot)],
+        }

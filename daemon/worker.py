@@ -1,0 +1,67 @@
+"""A worker process's main loop: one job in, one answer out. The other end is in workers.py."""
+
+import ctypes
+import json
+import os
+import resource
+import signal
+import sys
+import traceback
+from typing import Any
+
+from interlock.artifacts.errors import BadEnvironment
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Channel:
+    """Takes over standard input and output, so that nothing a library prints can pass for an answer."""
+
+    def __init__(self) -> None:
+        self._in = os.fdopen(os.dup(0), "rb")
+        self._out = os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+
+    def receive(self) -> dict[str, Any]:
+        line = self._in.readline()
+        return json.loads(line) if line else sys.exit(0)
+
+    def send(self, **message: Any) -> None:
+        self._out.write(json.dumps(message).encode() + b"\n")
+        self._out.flush()
+
+    def progress(self, step: str) -> None:
+        self.send(progress=step)
+
+    def open_look(self, model: str, sealed: list[str]) -> None:
+        """Returns once the look is in the ledger."""
+        self.send(look={"model": model, "sealed": sealed})
+        if reason := self.receive()["forbidden"]:
+            raise BadEnvironment(reason)
+
+
+def main(daemon: int, memory: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != daemon:
+        return
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (memory if hard < 0 else min(memory, hard), hard))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the holdout
+    channel = Channel()
+    from interlock.daemon.jobs import perform
+
+    while True:
+        job = channel.receive()
+        try:
+            channel.send(result=perform(job, channel.progress, channel.open_look))
+        except (BadEnvironment, OSError) as error:
+            channel.send(environment=str(error))
+        except MemoryError:
+            channel.send(environment="the gates ran out of memory; raise worker_memory_gib in the site file")
+        except Exception:
+            channel.send(bug=traceback.format_exc())
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))
