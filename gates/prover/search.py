@@ -1,0 +1,131 @@
+"""Branch and bound: closes every part of a box of inputs, or finds a point that the caller confirms.
+
+The kernel works depth first for a short slice, and the boxes that it leaves open wait here, most promising first.
+Effort is counted in arithmetic and not in seconds, so with one thread a search always takes the same course.
+"""
+
+import functools
+import heapq
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from interlock.gates.prover import kernel_layout as k
+from interlock.gates.prover.intervals import Bounds, propagate
+from interlock.gates.prover.kernel_branch import explore
+from interlock.gates.prover.program import Clause, Ids, Program, Reals
+
+# A step is this many of the kernel's units of effort, each of which is about one vector operation.
+EFFORT_PER_STEP = 10_000
+_SLICE_STEPS = 200
+_STEPS_PER_SLICE = 4
+# Past this, the newest boxes go first, which keeps their number from growing.
+_MAX_WAITING_BYTES = 2**28
+
+
+@functools.cache
+def load_kernel() -> None:
+    """Loads the kernel, or on a first run compiles it, so that time limits need not allow for that."""
+    program = Program(1, 1, ())
+    bounds = propagate(program, np.zeros(1), np.ones(1))
+    Search(program, bounds, [], np.zeros(0, dtype=np.int64), False, lambda _: False).run(1, np.inf)
+
+
+class Search:
+    """For a point of the box in `bounds` that meets one of `clauses`, or makes one of `finite` not finite.
+
+    `confirm` is given likely points, one thread at a time, and ends the search by returning True.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        bounds: Bounds,
+        clauses: Sequence[Clause],
+        finite: Ids,
+        machine: bool,
+        confirm: Callable[[Reals], bool],
+    ) -> None:
+        self.steps = 0.0
+        self.boxes = 0
+        self.found = False
+        # A lower bound on the first clause's margin over the whole box.
+        self.least = -np.inf
+        # Set once a box could be neither closed nor split: the variable that may not be finite there, or else -1.
+        self.stuck_at: int | None = None
+        self._layout = k.lay_out(program, bounds, clauses, finite, machine)
+        self._confirm = confirm
+        self._order = itertools.count()
+        self._waiting: list[tuple[float, int, Reals]] = [(0.0, 0, self._layout.root)]
+        self._busy = 0
+        self._bar, self._closest = 0.0, np.inf
+        self._changed = threading.Condition()
+
+    @property
+    def ended(self) -> bool:
+        return self.found or not (self._waiting or self._busy)
+
+    @property
+    def proved(self) -> bool:
+        return self.ended and not self.found and self.stuck_at is None
+
+    def run(self, until_steps: float, deadline: float, threads: int = 1) -> None:
+        """Goes on until it has ended, or `steps` or time.monotonic() reaches its limit. It can be run again."""
+        work = self._layout.work()
+        if threads > 1:
+            # Most searches end before a second thread could start.
+            self._serve(work, min(until_steps, self.steps + _SLICE_STEPS), deadline)
+        if threads == 1 or self.ended:
+            self._serve(work, until_steps, deadline)
+            return
+        with ThreadPoolExecutor(threads - 1) as pool:
+            others = [pool.submit(self._serve, self._layout.work(), until_steps, deadline) for _ in range(threads - 1)]
+            try:
+                self._serve(work, until_steps, deadline)
+            except BaseException:
+                self.steps = np.inf  # Stops the other threads.
+                raise
+            for other in others:
+                other.result()
+
+    def _serve(self, work: k.Work, until_steps: float, deadline: float) -> None:
+        while True:
+            with self._changed:
+                while self._busy and not self._waiting and not self.found and self.steps < until_steps:
+                    self._changed.wait(0.05)
+                if self.ended or self.steps >= until_steps or time.monotonic() >= deadline:
+                    return
+                work.stack[0] = heapq.heappop(self._waiting)[2]
+                self._busy += 1
+                at_root, bar = not self.boxes, self._bar
+            left = explore(self._layout.code, work, float(_SLICE_STEPS * EFFORT_PER_STEP), bar, at_root)
+            with self._changed:
+                self._collect(work, left)
+                self._busy -= 1
+                self._changed.notify_all()
+
+    def _collect(self, work: k.Work, left: int) -> None:
+        effort, boxes, margin, stuck_at = work.tally[[k.EFFORT, k.BOXES, k.MARGIN, k.STUCK_AT]].tolist()
+        self.steps += effort / EFFORT_PER_STEP + _STEPS_PER_SLICE + left / 4
+        self.boxes += int(boxes)
+        self.least = max(self.least, float(work.tally[k.LEAST]))
+        crowded = len(self._waiting) * self._layout.root.nbytes > _MAX_WAITING_BYTES
+        for box in work.stack[:left]:
+            promise = -np.inf if crowded else float(box[k.OPEN, len(self._layout.code.clauses) - 1])
+            heapq.heappush(self._waiting, (promise, -next(self._order), box.copy()))
+        if margin < np.inf and not self.found:
+            self.found = self._confirm(work.best.copy())
+            # A point that the runtime did not bear out is not worth stopping for again.
+            self._bar = min(self._bar, 2 * margin)
+        if margin < self._closest and self._layout.code.machine:
+            # If even this one point cannot be closed, no proof is possible, and it is best to learn that early.
+            self._closest, point = margin, self._layout.root.copy()
+            point[k.LOW, : len(work.best)] = point[k.HIGH, : len(work.best)] = work.best
+            heapq.heappush(self._waiting, (-np.inf, -next(self._order), point))
+        if stuck_at >= 0:
+            original = self._layout.original
+            self.stuck_at = int(original[int(stuck_at)]) if stuck_at < len(original) else -1
