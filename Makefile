@@ -1,10 +1,39 @@
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
-PACKAGES := artifacts controller daemon examples gates
+# Where to take PyTorch from, for a CPU build. Empty means pip's usual index.
+TORCH_INDEX ?=
 
-.PHONY: typecheck
+BIN := $(CURDIR)/.venv/bin
+INSTALLED := .venv/installed
+PACKAGES := artifacts controller daemon examples gates
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
+
+.PHONY: install demo test test-system test-slow lint typecheck
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(shell grep '^torch==' constraints.txt)
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/interlock demo
+
+test: $(INSTALLED)
+	$(PYTEST) -m 'not slow and not system'
+
+test-system: $(INSTALLED)
+	$(PYTEST) -m 'system and not slow'
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
 
 # mypy must see the top folders under their installed names.
-typecheck:
+typecheck: $(INSTALLED)
 	mkdir -p build/typing && ln -sfn ../.. build/typing/interlock
 	cd build/typing && $(BIN)/mypy --config-file ../../pyproject.toml --explicit-package-bases $(PACKAGES:%=-p interlock.%)

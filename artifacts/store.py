@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from interlock.artifacts.errors import BadEnvironment
-from interlock.controller.durable import PARTIAL_PREFIX, make_folder, partial_path, sync_folder
+from interlock.controller.durable import PARTIAL_PREFIX, make_folder, partial_path, sync_folder, write_atomically
+
+FORMAT = 1
 
 
 def canonical(value: Any) -> bytes:
@@ -30,6 +32,14 @@ def file_digest(path: Path) -> str:
 @dataclass(frozen=True)
 class Store:
     folder: Path
+
+    def claim(self) -> None:
+        """Marks a new store with its format, and refuses one that a later version wrote."""
+        marker = self.folder / "format"
+        if not marker.exists():
+            write_atomically(marker, b"%d\n" % FORMAT)
+        if (found := marker.read_text(encoding="ascii", errors="replace").strip()) != str(FORMAT):
+            raise BadEnvironment(f"{self.folder} has format {found}, and this Interlock reads {FORMAT}; upgrade it")
 
     def path(self, digest: str) -> Path:
         if not re.fullmatch(r"[0-9a-f]{64}", digest):

@@ -31,14 +31,14 @@ def receive(registry: Registry, slot: str, name: str, files: Mapping[str, str], 
             ledger.append("received", slot, {"name": name, "tree": tree, "source": source}, identity, actor)
             return ledger.find(identity)
         renamed = name not in ledger.names(known)
-        if renamed or source not in ("inbox", known.source):
-            ledger.append("alias", slot, {"name": name, "source": source}, identity, actor)
+        if renamed or known.tree is None or source not in ("inbox", known.source):
+            ledger.append("alias", slot, {"name": name, "source": source, "tree": tree}, identity, actor)
         # Only the gates' own refusal lapses. An operator's, or a failed trial, stands until `regate`.
         refused_by_gates = known.move == Move.FAIL and known.verdict is not None and known.verdict["status"] == "fail"
         offered_again = renamed or source != "inbox"
         if refused_by_gates and offered_again and known.verdict and known.verdict["basis"] != registry.basis(slot):
             return ledger.move(known, Move.REGATE, "offered again under a changed policy, data or incumbent", actor)
-    return known
+    return ledger.find(identity)
 
 
 def refuse_arrival(registry: Registry, slot: str, name: str, fingerprint: str, cause: Check) -> Candidate:
@@ -125,7 +125,7 @@ def record_verdict(registry: Registry, identity: str, body: dict[str, Any]) -> b
 def regate(registry: Registry, candidate: Candidate, reason: str, actor: str = DAEMON) -> Candidate:
     registry.frozen(candidate.slot)
     if candidate.tree is None:
-        raise Refused(f"no copy of {candidate.name} could be taken; mend it in the inbox")
+        raise Refused(f"there is no stored copy of {candidate.name}; offer it again")
     if candidate.state is State.RECEIVED:
         return candidate
     return registry.ledger.move(candidate, Move.REGATE, reason, actor)

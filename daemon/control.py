@@ -66,7 +66,7 @@ async def _reply(state: StateFolder, handle: Handler, line: bytes, reader: async
         header = json.loads(line)
         if (left := header["length"]) > MAX_BYTES:
             raise BadConfig(f"a request may have {MAX_BYTES >> 30} GiB")
-        with tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=state.scratch) as body:
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(state.scratch)) as body:
             while left > 0:
                 left -= body.write(await reader.readexactly(min(left, 1 << 20)))
             body.seek(0)

@@ -28,9 +28,11 @@ from interlock.gates.sequence import Hearing, Verdict, judge_candidate, run_gate
 
 Job = dict[str, Any]
 
+_REPLAYED = ("manifest", "tree", "baselines", "counterexamples", "unfit_incumbent")
+
 
 @dataclass(frozen=True)
-class _Work:
+class Work:
     job: Job
     state: StateFolder
     frozen: FrozenSlot
@@ -40,7 +42,7 @@ class _Work:
 
 def perform(job: Job, progress: Callable[[str], None], open_look: Callable[[str, list[str]], None]) -> Any:
     state = StateFolder(Path(job["state"]))
-    work = _Work(job, state, _thaw(job["manifest"], state), progress, open_look)
+    work = Work(job, state, _thaw(job["manifest"], state), progress, open_look)
     if job["kind"] == "observe":
         return _observe(work)
     return {"judge": _judge, "prove": _prove}[job["kind"]](work, Path(job["scratch"]))
@@ -64,32 +66,40 @@ def _load(state: StateFolder, model: dict[str, Any]) -> Model:
         raise BadEnvironment(f"ONNX Runtime no longer loads it: {error}") from None
 
 
-def _judge(work: _Work, scratch: Path) -> dict[str, Any]:
+def hear(work: Work, scratch: Path, looks: Path) -> tuple[Dataset, Verdict]:
+    """Judges the stored candidate that the job names. Writes only under `scratch` and `looks`."""
     job, state, slot = work.job, work.state, work.frozen.slot
     keep_private(*map(Path, job["private"]))
-    baselines = []
+    data, baselines = _dataset(job["manifest"], state), []
     for role, identity, model in job["baselines"]:
         try:
             baselines.append(Baseline(role, _load(state, model)))
         except BadEnvironment as error:
             cause = Check.unjudged("export.unreadable_incumbent", f"the {role}, {identity}, cannot be read: {error}")
-            return verdict_body(state.store, without_model(slot, cause))
+            return data, Verdict(without_model(slot, cause))
     (scratch / "gates").mkdir()
-    hearing = Hearing(
-        slot,
-        _dataset(job["manifest"], state),
-        scratch / "gates",
-        state.looks,
-        baselines,
-        job["counterexamples"],
-        unfit_incumbent=job["unfit_incumbent"],
-        open_look=work.open_look,
-        progress=work.progress,
-    )
     with Workers(job["dask"], job["processes"]) as executor:
-        verdict = judge_candidate(_lay_out(state, job["tree"], scratch / "copy"), replace(hearing, executor=executor))
-    model = _keep(state, hearing, verdict)
-    return verdict_body(state.store, verdict.gates, model) | {"incomplete": verdict.incomplete}
+        hearing = Hearing(
+            slot,
+            data,
+            scratch / "gates",
+            looks,
+            baselines,
+            job["counterexamples"],
+            executor=executor,
+            unfit_incumbent=job["unfit_incumbent"],
+            open_look=work.open_look,
+            progress=work.progress,
+        )
+        return data, judge_candidate(_lay_out(state, job["tree"], scratch / "copy"), hearing)
+
+
+def _judge(work: Work, scratch: Path) -> dict[str, Any]:
+    store = work.state.store
+    data, verdict = hear(work, scratch, work.state.looks)
+    job = store.put_json({key: work.job[key] for key in _REPLAYED})
+    body = verdict_body(store, verdict.gates, _keep(work.state, data, verdict))
+    return body | {"job": job, "incomplete": verdict.incomplete}
 
 
 def _lay_out(state: StateFolder, tree: str, folder: Path) -> Path:
@@ -102,11 +112,11 @@ def _lay_out(state: StateFolder, tree: str, folder: Path) -> Path:
     return root_of(list(files), folder)
 
 
-def _keep(state: StateFolder, hearing: Hearing, verdict: Verdict) -> dict[str, Any] | None:
+def _keep(state: StateFolder, data: Dataset, verdict: Verdict) -> dict[str, Any] | None:
     """Stores the ONNX file that was judged and, after a pass, all that shadow and a release will need."""
     if verdict.export is None:
         return None
-    model, signature, own = verdict.export.model, hearing.slot.signature, verdict.export.candidate.train
+    model, signature, own = verdict.export.model, data.slot.signature, verdict.export.candidate.train
     kept = {
         "onnx": state.store.put(model.onnx),
         "identity": model.identity,
@@ -115,7 +125,7 @@ def _keep(state: StateFolder, hearing: Hearing, verdict: Verdict) -> dict[str, A
     }
     if overall(verdict.gates) != "pass":
         return kept
-    train = hearing.data.training(own)
+    train = data.training(own)
     prepared = prepare_model(model, signature, None if train is None else train.sample.x, verdict.tolerance)
     if own is not None:
         with own.open("rb") as file:
@@ -123,14 +133,14 @@ def _keep(state: StateFolder, hearing: Hearing, verdict: Verdict) -> dict[str, A
     return kept | {"abstention": verdict.abstention.to_json(), "prepared": state.store.put_json(prepared)}
 
 
-def _prove(work: _Work, scratch: Path) -> dict[str, Any]:
+def _prove(work: Work, scratch: Path) -> dict[str, Any]:
     slot, model = work.frozen.slot, _load(work.state, work.job["model"])
     case = Case(slot, model, _dataset(work.job["manifest"], work.state), scratch, work.state.looks)
     case = replace(case, counterexamples=work.job["counterexamples"], progress=work.progress)
     return verdict_body(work.state.store, [run_gate("envelope", slot.gates.envelope, case, work.open_look)])
 
 
-def _observe(work: _Work) -> dict[str, Any]:
+def _observe(work: Work) -> dict[str, Any]:
     job, state = work.job, work.state
     model, incumbent = (each and _watched(state, *each) for each in (job["model"], job["incumbent"]))
     seat = job["seat"]

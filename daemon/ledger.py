@@ -25,9 +25,11 @@ from interlock.daemon.records import FORMAT_VERSION, Candidate, Record
 DAEMON = "interlock"
 
 
-def create_tables(db: sqlite3.Connection) -> None:
-    schema = files("interlock.daemon").joinpath("schema.sql").read_text(encoding="utf-8")
-    db.executescript(f"BEGIN; {schema}; PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+def migrate(db: sqlite3.Connection, version: int) -> None:
+    """`migrations/N.sql` takes format N - 1 to N, wholly or not at all. Records are never rewritten."""
+    for step in range(version + 1, FORMAT_VERSION + 1):
+        script = files("interlock.daemon").joinpath("migrations", f"{step}.sql").read_text(encoding="utf-8")
+        db.executescript(f"BEGIN; {script}; PRAGMA user_version = {step}; COMMIT;")
 
 
 class Ledger(Reader):
@@ -42,9 +44,8 @@ class Ledger(Reader):
             super().__init__(sqlite3.connect(path, isolation_level=None, timeout=30))
             version = require_known_format(self.db, path)
             self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
-            if version == 0:
-                create_tables(self.db)
-                sync_folder(path.parent)
+            migrate(self.db, version)
+            sync_folder(path.parent)
         except BaseException:
             os.close(self._lock)
             raise

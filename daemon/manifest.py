@@ -86,9 +86,9 @@ def verify_files(frozen: FrozenSlot, state: StateFolder) -> None:
 def table_path(state: StateFolder, digest: str | None, name: str) -> Path:
     """A sealed file under the name that it had, which tells its format."""
     path = state.tables / (digest or "missing") / name
-    if digest and not path.is_symlink():
-        make_folder(path.parent)
-        with contextlib.suppress(FileExistsError):
+    with contextlib.suppress(FileExistsError, PermissionError):  # an operator may read the policy, and not its tables
+        if digest and not path.is_symlink():
+            make_folder(path.parent)
             path.symlink_to(os.path.relpath(state.sealed.path(digest), path.parent))
     return path
 

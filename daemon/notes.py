@@ -29,6 +29,7 @@ class Alert(StrEnum):
     SEAT = "seat"
     TRIAL = "trial"  # live traffic cannot be read
     WATCH = "watch"
+    WEBHOOK = "webhook"
 
 
 class Notes:

@@ -50,6 +50,7 @@ def _alias(db: sqlite3.Connection, record: Record) -> None:
     candidate = _candidate(db, record)
     if record.body["name"] != candidate.name:
         db.execute("INSERT OR IGNORE INTO aliases VALUES (?, ?)", [candidate.id, record.body["name"]])
+    _update(db, "candidates", candidate.id, tree=record.body["tree"])
     if record.body["source"] != "inbox":  # a submission is acknowledged, so it can no longer be withdrawn
         _update(db, "candidates", candidate.id, source=record.body["source"])
 
@@ -156,9 +157,12 @@ _EFFECTS: dict[str, Callable[[sqlite3.Connection, Record], None]] = {
     "trial": _trial,
     "transition": _transition,
     "frozen": lambda db, record: _update(db, "slots", record.slot, frozen=record.body["reason"]),
-    "resumed": lambda db, record: _update(db, "slots", record.slot, frozen=None),
+    "resumed": lambda db, record: _update(db, "slots", record.slot, frozen=None, held=None),
+    "held": lambda db, record: _update(
+        db, "slots", record.slot, **dict.fromkeys(("frozen", "held"), record.body["reason"])
+    ),
+    "freed": lambda db, record: _update(db, "candidates", record.candidate, tree=None),
     "release": lambda db, record: _update(db, "slots", record.slot, release=record.body),
     "enrolled": _enrolled,
     "revoked": _revoked,
-    "keys": lambda db, record: None,
 }

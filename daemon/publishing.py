@@ -21,6 +21,12 @@ from interlock.daemon.registry import Registry
 
 _REMEMBERED = 256  # released models, so that a controller that still runs a withdrawn one can be told to stop
 _RECHECK = 60.0
+_SERIALS_SKIPPED = 100_000
+_NO_RELEASE: dict[str, Any] = {"serial": 0, "released": []}
+
+
+class _Held(Exception):
+    """The ledger may be older than what controllers were told, so only the operator can say what should be live."""
 
 
 class Publisher:
@@ -41,15 +47,21 @@ class Publisher:
         """Cheap when nothing is due. Raises BadEnvironment, with an alert, if controllers are not yet told."""
         try:
             self._publish(slot)
+        except _Held as hold:
+            message = f"nothing is published until `interlock resume {slot}`, as {hold}; first check what is live"
+            return self.registry.notes.alert(Alert.PUBLISH, slot, message)
         except (OSError, BadEnvironment) as error:
             message = f"the release is recorded but not published, and is being tried again: {error}"
             self.registry.notes.alert(Alert.PUBLISH, slot, message)
             raise BadEnvironment(message) from error
-        self.registry.notes.alert(Alert.PUBLISH, slot, None)
+        return self.registry.notes.alert(Alert.PUBLISH, slot, None)
 
     def _publish(self, slot: str) -> None:
         registry, ledger = self.registry, self.registry.ledger
-        last = ledger.slot(slot).release or {"serial": 0, "released": []}
+        state = ledger.slot(slot)
+        last = state.release or _NO_RELEASE
+        if state.held:
+            raise _Held(state.held)
         wanted = self._wanted(slot, last["released"])
         serial, at = self._checked.get(slot, (None, 0.0))
         if serial == last["serial"] and wanted.items() <= last.items() and time.monotonic() - at < _RECHECK:
@@ -59,10 +71,13 @@ class Publisher:
         repository = self.repository(slot)
         published = repository.published()
         on_disk = published.serial if published else 0
-        if not wanted.items() <= last.items() or on_disk > last["serial"]:
-            seq, head = ledger.head()
-            body = wanted | {"serial": max(last["serial"], on_disk) + 1, "ledger": [seq, head]}
-            last = ledger.append("release", slot, body).body
+        if published and (
+            on_disk > last["serial"] or (on_disk == last["serial"] and published.ledger_hash != last["ledger"][1])
+        ):
+            reason = f"release {on_disk} is published, and the ledger does not have it"
+            raise _Held(ledger.append("held", slot, {"reason": reason}).body["reason"])
+        if not wanted.items() <= last.items():
+            last = self._record(slot, wanted, last["serial"] + 1)
         if on_disk == last["serial"]:
             repository.renew(registry.clock())
         else:
@@ -72,7 +87,8 @@ class Publisher:
                 slot,
                 policy.signature,
                 policy.routing.settings,
-                *last["ledger"],
+                last["ledger"][0],
+                last["ledger"][1],
                 model=entries["model"],
                 canary=entries["canary"],
                 canary_controllers=tuple(last["canaries"]),
@@ -80,6 +96,16 @@ class Publisher:
             )
             repository.publish(release, registry.clock())
         self._checked[slot] = (last["serial"], time.monotonic())
+
+    def take_over(self, slot: str) -> None:
+        """Ends a hold with a release that is newer than any that a lost part of the ledger can have made."""
+        last, published = self.registry.ledger.slot(slot).release or _NO_RELEASE, self.repository(slot).published()
+        serial = max(last["serial"], published.serial if published else 0) + _SERIALS_SKIPPED
+        self._record(slot, self._wanted(slot, last["released"]) | {"unreadable": []}, serial)
+
+    def _record(self, slot: str, wanted: dict[str, Any], serial: int) -> dict[str, Any]:
+        ledger = self.registry.ledger
+        return ledger.append("release", slot, wanted | {"serial": serial, "ledger": ledger.head()}).body
 
     def _wanted(self, slot: str, released: list[str]) -> dict[str, Any]:
         registry, state = self.registry, self.registry.ledger.slot(slot)

@@ -71,12 +71,24 @@ class Reader:
             raise BadConfig(f"{text!r} could mean {', '.join(row['id'] for row in rows)}; give one of these ids")
         return Candidate.from_row(rows[0])
 
-    def candidates(self, *states: State, slot: str | None = None) -> list[Candidate]:
-        """In order of arrival."""
+    def candidates(
+        self, *states: State, slot: str | None = None, changed_before: float | None = None
+    ) -> list[Candidate]:
+        """In order of arrival. With `changed_before`, only those whose files are still stored."""
         query = f"SELECT * FROM candidates WHERE state IN ({', '.join('?' * len(states))})"
-        query += "" if slot is None else " AND slot = ?"
-        rows = self.db.execute(f"{query} ORDER BY received_seq", states if slot is None else [*states, slot])
+        filters = {"slot = ?": slot, "tree IS NOT NULL AND changed_at < ?": changed_before}
+        used = {clause: value for clause, value in filters.items() if value is not None}
+        rows = self.db.execute(f"{' AND '.join([query, *used])} ORDER BY received_seq", [*states, *used.values()])
         return [Candidate.from_row(row) for row in rows]
+
+    def trees(self) -> dict[str, str]:
+        """For each candidate whose files are stored, the digest of their list."""
+        return dict(self.db.execute("SELECT id, tree FROM candidates WHERE tree IS NOT NULL"))
+
+    def freed_at(self, candidate: str) -> int:
+        """The last record at which retention freed this candidate's files, or 0."""
+        query = "SELECT coalesce(max(seq), 0) FROM records WHERE candidate = ? AND kind = 'freed'"
+        return int(self.db.execute(query, [candidate]).fetchone()[0])
 
     def listing(self) -> list[dict[str, Any]]:
         """A row per name under which a candidate came, in order of arrival."""

@@ -59,7 +59,8 @@ class Candidate:
 
     @classmethod
     def from_row(cls, row: sqlite3.Row) -> Self:
-        return cls(**_decoded(row, "verdict", "seat", "trials", "proof") | {"state": State(row["state"])})
+        fields = _decoded(row, "verdict", "seat", "trials", "proof")
+        return cls(state=State(fields.pop("state")), **fields)
 
     @property
     def passed(self) -> dict[str, Any]:
@@ -80,7 +81,8 @@ class Candidate:
 class SlotState:
     """`earlier` lists the once promoted models that a rollback may restore, oldest first.
 
-    `policy` and `release` are the bodies of the last such records. `frozen` says why promotions are stopped.
+    `policy` and `release` are the bodies of the last such records. `frozen` says why promotions are stopped, and
+    `held` why publishing is too.
     """
 
     name: str
@@ -88,6 +90,7 @@ class SlotState:
     live: str | None
     earlier: list[str]
     frozen: str | None
+    held: str | None
     release: dict[str, Any] | None
 
     @classmethod

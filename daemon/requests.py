@@ -93,7 +93,7 @@ class Requests:
     def rollback(self, actor: str, slot: str, to: str | None, reason: str) -> dict[str, Any]:
         answer = promotion.roll_back(self.registry, slot, to, reason, actor)
         self.service.settle(slot)
-        return answer
+        return answer | {"held": self.ledger.slot(slot).held}
 
     def behind(self, actor: str, slot: str) -> list[str]:
         """The enrolled controllers that have not reported the latest release."""
@@ -102,7 +102,12 @@ class Requests:
 
     def resume(self, actor: str, slot: str, reason: str) -> None:
         self.registry.frozen(slot)
-        promotion.resume(self.registry, slot, reason, actor)
+        with self.ledger.transaction():
+            held = self.ledger.slot(slot).held
+            promotion.resume(self.registry, slot, reason, actor)
+            if held:
+                promotion.advance(self.registry, slot)
+                self.service.publisher.take_over(slot)
         self.service.settle(slot)
 
     def enroll(self, actor: str, slot: str, name: str, url: str | None) -> dict[str, Any]:

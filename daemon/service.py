@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment
 from interlock.artifacts.keys import has_keys, keys_folder, make_keys
-from interlock.daemon import admission, promotion
+from interlock.daemon import admission, promotion, retention
 from interlock.daemon.configuration import Configuration, Loaded
 from interlock.daemon.inbox import Arrival, Inbox, printable
 from interlock.daemon.judging import Judges
@@ -26,6 +26,7 @@ from interlock.daemon.views import describe
 log = logging.getLogger("interlock")
 
 _TICK = 1.0
+_FIRST_SWEEP = 600.0
 _SHORTEST_PAUSE = 0.005
 
 
@@ -101,6 +102,8 @@ class Service:
             tasks.create_task(self._repeat("intake", self._take_in, self._files))
             tasks.create_task(self._repeat("trials", self._observe, self._traffic))
             tasks.create_task(self._repeat("config", self._watch_config, asyncio.Event()))
+            await asyncio.sleep(min(_FIRST_SWEEP, self.site.retention))
+            tasks.create_task(self._repeat("retention", self._retain, asyncio.Event()))
 
     async def close(self) -> None:
         await asyncio.gather(self.judges.stop(), self.trials.stop())
@@ -142,6 +145,12 @@ class Service:
     async def _watch_config(self) -> float:
         await self.reload(settled=True)
         return _TICK
+
+    async def _retain(self) -> float:
+        retention.mark(self.registry, self.site.retention)
+        if freed := await asyncio.to_thread(retention.sweep, self.state, time.time()):
+            log.info("site: freed %d bytes that are no longer needed", freed)
+        return retention.GRACE
 
     async def _take_in(self) -> float:
         try:

@@ -42,6 +42,7 @@ class Site(Schema):
     patience: Seconds = Field(60.0, description="How long an incomplete candidate may stall before it is refused.")
     rescan: Seconds = Field(5.0, gt=0, description="Time between scans of the inbox, for changes that gave no event.")
     retry: Seconds = Field(30.0, gt=0, description="First wait before a blocked candidate is tried again. It doubles.")
+    retention: Seconds = Field(90 * 86400.0, description="How long the files of a quarantined model are kept.")
     workers: int | None = Field(None, ge=1, description="Candidates judged at once. Default: one per core, up to 4.")
     dask: str | None = Field(None, description="A Dask scheduler's address, to run episodes on. Default: locally.")
     worker_memory_gib: float = Field(8.0, ge=0.5, description="Memory that the gates may use on one candidate.")

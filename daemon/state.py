@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from interlock.artifacts.store import Store
+from interlock.controller.durable import sync_folder
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,13 @@ class StateFolder:
         return self.root / "traffic"
 
     def create(self) -> None:
-        self.root.mkdir(mode=0o750, parents=True, exist_ok=True)
+        if not self.root.is_dir():
+            self.root.mkdir(mode=0o750, parents=True)
+            sync_folder(self.root.parent)
         (self.root / "sealed").mkdir(mode=0o700, exist_ok=True)
         for folder in (self.store.folder, self.sealed.folder, self.tables, self.looks, self.scratch, self.releases):
             folder.mkdir(exist_ok=True)
+        for store in (self.store, self.sealed):
+            store.claim()
+        for folder in (self.root / "sealed", self.root):
+            sync_folder(folder)

@@ -25,7 +25,7 @@ class Channel:
 
     def receive(self) -> dict[str, Any]:
         line = self._in.readline()
-        return json.loads(line) if line else sys.exit(0)
+        return dict(json.loads(line)) if line else sys.exit(0)
 
     def send(self, **message: Any) -> None:
         self._out.write(json.dumps(message).encode() + b"\n")

@@ -38,7 +38,7 @@ def status(
     from interlock.daemon.views import status_view
 
     state, reader = open_state(config)
-    view = status_view(reader) | {"running": daemon_runs(state.root)}
+    view: dict[str, Any] = status_view(reader) | {"running": daemon_runs(state.root)}
     if as_json:
         return print_json(view)
     if not view["running"]:

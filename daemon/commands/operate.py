@@ -107,6 +107,8 @@ def rollback(
     if answer["passed_over"]:
         typer.echo(inert(answer["passed_over"]))
     typer.echo(f"{slot} now has {answer['to'] or 'no model'}; promotions are frozen until `interlock resume {slot}`")
+    if answer["held"]:
+        typer.echo(f"controllers are not told until then, as {answer['held']}")
     deadline = time.monotonic() + timeout
     with Progress() as progress:
         while wait and (behind := call(config, "/behind", slot=slot)):
