@@ -6,10 +6,12 @@ cell.
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import combinations
 from pathlib import Path
 from typing import Literal
 
 from interlock.artifacts.dataset_table import Rows, Table
+from interlock.artifacts.dataset_tiers import Leak, leaks
 from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.artifacts.slot import Slot
 
@@ -24,6 +26,7 @@ class Dataset:
     def __init__(self, slot: Slot, rehearsal: bool = False) -> None:
         self.slot, self.rehearsal = slot, rehearsal
         self._tables: dict[str, tuple[object, Table]] = {}
+        self._leaks: tuple[tuple[Table, ...], list[Leak]] = (), []
 
     @property
     def scored_on(self) -> Literal["validation", "holdout"]:
@@ -77,10 +80,21 @@ class Dataset:
             file = open_file(path, self.slot, max_cells=MAX_TRAINING_CELLS)
             return write_clean(file, self.slot, like or file, folder, altered)
 
+    def leaks(self, own: Path | None = None) -> list[Leak]:
+        """Overlaps between the slot's tiers or, given a candidate's `own` table, between that and the holdout."""
+        if own is not None:
+            holdout = self.holdout
+            return [] if holdout is None else leaks(holdout, self._read("own", own), self.slot)
+        tiers = tuple(dict.fromkeys(table for table in (self.holdout, self.validation, self.train) if table))
+        if self._leaks[0] != tiers:
+            self._leaks = (
+                tiers,
+                [leak for held, seen in combinations(tiers, 2) for leak in leaks(held, seen, self.slot)],
+            )
+        return self._leaks[1]
+
     def review(self) -> list[str]:
         """What would keep candidates from being judged on this data, one sentence each."""
-        from interlock.artifacts.dataset_tiers import leaks
-
         problems, tables = [], {}
         tiers: tuple[Tier, ...] = ("train", "validation", self.scored_on, "ood", "probes")
         for tier in dict.fromkeys(tiers):
@@ -97,10 +111,8 @@ class Dataset:
                     f"data.{tier}: {outside.max():.2%} of the rows have {signature.input_names[outside.argmax()]} "
                     "outside its `range`, which should be all that the sensor can report"
                 )
-        pairs: tuple[tuple[Tier, Tier], ...] = ("holdout", "train"), ("holdout", "validation"), ("validation", "train")
-        for held, seen in pairs:
-            if held in tables and seen in tables:
-                problems += [leak.message for leak in leaks(tables[held], tables[seen], self.slot)]
+        with suppress(BadEnvironment):  # a table that cannot be read is listed above
+            problems += [leak.message for leak in self.leaks()]
         return problems
 
     def _tier(self, tier: Tier) -> Table | None:

@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Self
@@ -52,6 +52,10 @@ class Rows:
 
     def __getitem__(self, which: Any) -> "Rows":
         return Rows(**{name: part[which] for name, part in self.parts.items()})
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Rows"]) -> Self:
+        return cls(**{name: np.concatenate([piece.parts[name] for piece in pieces]) for name in pieces[0].parts})
 
     @property
     def parts(self) -> dict[str, NDArray[Any]]:
@@ -107,6 +111,10 @@ class Table:
         return f"{self._order % 2**64:016x}"
 
     @property
+    def chunk_rows(self) -> int:
+        return max(1, CHUNK_CELLS // (self._spools["x"].width + self._spools["y"].width) // 1024) * 1024
+
+    @property
     def grouped(self) -> bool:
         return "groups" in self._spools
 
@@ -138,8 +146,7 @@ class Table:
 
     def chunks(self) -> Iterator[tuple[Rows, Mask]]:
         """Successive rows, with their part of `starts`."""
-        size = max(1024, 1 << (CHUNK_CELLS // (self._spools["x"].width + self._spools["y"].width)).bit_length() - 1)
-        last = np.nan
+        size, last = self.chunk_rows, np.nan
         for start in range(0, len(self), size):
             rows = self.rows(start, start + size)
             starts = np.zeros(len(rows), dtype=np.bool_)
@@ -156,8 +163,8 @@ class Table:
         random, picked = np.random.default_rng(0), []
         for rows, _ in self.chunks():
             count = round(len(rows) * SAMPLE_ROWS / len(self))
-            picked.append(rows[np.sort(random.choice(len(rows), count, replace=False))].parts)
-        return Rows(**{name: np.concatenate([parts[name] for parts in picked]) for name in picked[0]})
+            picked.append(rows[np.sort(random.choice(len(rows), count, replace=False))])
+        return Rows.joined(picked)
 
     def ordered(self) -> "Table":
         """This table or, if its groups are scattered or its times run back, a sorted copy."""

@@ -1,0 +1,155 @@
+"""The sums behind the calibration gate, over the holdout rows on which the model would act."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from interlock.artifacts.errors import BadCandidate
+from interlock.controller.prediction import Abstention, Prediction
+from interlock.gates.case import Case
+from interlock.gates.holdout import GUARD, Scored, holdout_of, scored, scored_sample
+from interlock.gates.statistics.blocks import CELLS, Blocks, Doubles, sum_by_cell
+from interlock.gates.statistics.scores import Reliability, brier, confidence_bins, covered, crps, half_widths
+
+SUM_TOLERANCE = 0.02  # leaves room for probabilities in fp16 or int8
+
+
+class Acting:
+    """A model that abstains on most rows is the abstention gate's to refuse, and is scored here on all of them."""
+
+    def __init__(self, case: Case, abstention: Abstention) -> None:
+        self.case, self.grouped = case, holdout_of(case).grouped
+        sample = scored_sample(case)
+        self.abstention = abstention if abstention.abstains(sample.predictions[0]).mean() < 0.5 else None
+        self.sample = self._kept(sample)
+
+    def __iter__(self) -> Iterator[Scored]:
+        return map(self._kept, scored(self.case))
+
+    def _kept(self, chunk: Scored) -> Scored:
+        _refuse_nonsense(chunk.predictions[0])
+        abstains = self.abstention and self.abstention.abstains(chunk.predictions[0])
+        return chunk[~abstains] if abstains is not None and abstains.any() else chunk
+
+
+def _refuse_nonsense(prediction: Prediction) -> None:
+    given, confidence = prediction.tensors.get("probabilities"), prediction.confidence
+    if not all(np.isfinite(part).all() for role, part in prediction.tensors.items() if role != "abstain"):
+        raise BadCandidate("calibration.not_finite", "an output is NaN or infinite on rows inside the regime")
+    if prediction.sigma is not None and (lowest := prediction.sigma.min(initial=1)) <= 0:
+        raise BadCandidate(
+            "calibration.sigma",
+            f"sigma is {'zero' if lowest == 0 else 'negative'} on rows inside the regime; it must be a standard "
+            f"deviation, not its logarithm; {GUARD} a calibrated one",
+        )
+    if given is not None and ((given < 0).any() or (np.abs(given.sum(axis=1) - 1) > SUM_TOLERANCE).any()):
+        raise BadCandidate(
+            "calibration.probabilities",
+            "the probabilities are negative or do not sum to 1; if they are logits, say so under `outputs`",
+        )
+    if confidence is not None and ((confidence < 0) | (confidence > 1 + SUM_TOLERANCE)).any():
+        raise BadCandidate("calibration.probabilities", "the confidence must lie between 0 and 1")
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """One output's. `inside` is `[cells, sigma bins, levels]` and `counts` is `[cells, sigma bins]`.
+
+    `crps` is the model's; `constant_crps` is what its errors would score with their RMS as a constant sigma.
+    """
+
+    inside: Doubles
+    counts: Doubles
+    crps: Doubles
+    constant_crps: Doubles
+    z_rms: float
+
+
+def measure_intervals(acting: Acting, levels: Sequence[float], bins: int) -> list[Intervals]:
+    """`levels` rise. Sigma bins hold equal shares of the rows, and rows of equal sigma share a bin."""
+    errors, sigmas = _errors(acting.sample)
+    edges = np.quantile(sigmas, np.arange(1, bins) / bins, axis=1).T
+    constants = np.maximum(np.sqrt(np.mean(errors**2, axis=1)), 1e-30)
+    z_rms = np.sqrt(np.mean((errors / sigmas) ** 2, axis=1))
+    widths, shape = half_widths(levels), (CELLS, bins, len(levels) + 1)
+    histograms, scores = np.zeros((len(errors), *shape)), np.zeros((len(errors), 2, CELLS))
+    for chunk in acting:
+        for output, (error, sigma) in enumerate(zip(*_errors(chunk), strict=True)):
+            place = (chunk.cells * bins + _rank(sigma, edges[output])) * shape[2] + _rank(np.abs(error / sigma), widths)
+            histograms[output] += np.bincount(place, minlength=histograms[output].size).reshape(shape)
+            scores[output] += [sum_by_cell(chunk.cells, crps(error, each)) for each in (sigma, constants[output])]
+    totals = histograms.cumsum(axis=-1)
+    return [
+        Intervals(total[..., :-1], total[..., -1], score[0], score[1], float(z))
+        for total, score, z in zip(totals, scores, z_rms, strict=True)
+    ]
+
+
+def weakest_regions(acting: Acting, level: float) -> list[tuple[str, Blocks] | None]:
+    """Per output: the third of the rows, by one input, that the interval at `level` covers least."""
+    sample, names = acting.sample, acting.case.signature.input_names
+    inside = covered(*_errors(sample), [level])[..., 0]
+    lowest = np.full(len(inside), np.inf)
+    weakest: list[tuple[str, Blocks] | None] = [None] * len(inside)
+    for name, x in zip(names, np.ascontiguousarray(sample.rows.x.T), strict=True):
+        thirds = _rank(x, np.quantile(x, [1 / 3, 2 / 3]))
+        for third, word in enumerate(("low", "middling", "high")):
+            members = np.flatnonzero(thirds == third)
+            if len(members) < 30:
+                continue
+            shares = inside[:, members].mean(axis=1)
+            for output in np.flatnonzero(shares < lowest):
+                cells, lowest[output] = sample.cells[members], shares[output]
+                sums = (sum_by_cell(cells, each) for each in (inside[output, members], np.ones(len(members))))
+                weakest[output] = f"{name} is {word}", Blocks.of(next(sums), next(sums), acting.grouped)
+    return weakest
+
+
+def _errors(chunk: Scored) -> tuple[Doubles, Doubles]:
+    """Errors and sigmas, each `[outputs, rows]`."""
+    prediction = chunk.predictions[0]
+    assert prediction.sigma is not None
+    errors = np.subtract(prediction.command.T, chunk.rows.y.T, dtype=np.float64, order="C")
+    return errors, prediction.sigma.T.astype(np.float64, order="C")
+
+
+def _rank(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """How many of a few edges lie below each value."""
+    rank = np.zeros(len(values), dtype=np.uint8)
+    for edge in edges:
+        rank += values > edge
+    return rank
+
+
+@dataclass(frozen=True)
+class Confidences:
+    """`rows`, `confidence` and `right` are `[cells, bins]`. `trivial_brier` is that of the classes' frequencies."""
+
+    rows: Doubles
+    confidence: Doubles
+    right: Doubles
+    brier: Doubles
+    trivial_brier: Doubles
+
+    @property
+    def reliability(self) -> Reliability:
+        return Reliability(self.rows.sum(axis=0), self.confidence.sum(axis=0), self.right.sum(axis=0))
+
+
+def measure_confidences(acting: Acting, bins: int) -> Confidences:
+    classes = len(acting.case.signature.outputs[0].classes)
+    frequencies = np.bincount(acting.sample.rows.y[:, 0].astype(np.intp), minlength=classes) / len(acting.sample.rows)
+    trivial = frequencies @ frequencies - 2 * frequencies + 1
+    binned, scores = np.zeros((3, CELLS * bins)), np.zeros((2, CELLS))
+    for chunk in acting:
+        prediction, labels = chunk.predictions[0], chunk.rows.y[:, 0].astype(np.intp)
+        assert prediction.confidence is not None and prediction.probabilities is not None
+        place = chunk.cells * bins + confidence_bins(prediction.confidence, bins)
+        weights = None, prediction.confidence, prediction.command[:, 0] == labels
+        binned += [np.bincount(place, each, CELLS * bins) for each in weights]
+        scores += [
+            sum_by_cell(chunk.cells, each) for each in (brier(prediction.probabilities, labels), trivial[labels])
+        ]
+    rows, confidence, right = binned.reshape(3, CELLS, bins)
+    return Confidences(rows, confidence, right, scores[0], scores[1])

@@ -1,0 +1,74 @@
+"""A model's predictions on the holdout: computed once, stored, and read back a chunk at a time.
+
+The file is named for the model, the holdout's rows and their order. It holds no input and no label.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from interlock.artifacts.dataset_table import Table
+from interlock.artifacts.errors import BadEnvironment
+from interlock.controller.durable import make_folder, partial_path, sync_folder
+from interlock.controller.prediction import Prediction
+
+if TYPE_CHECKING:
+    from interlock.controller.runner import Model
+
+
+def look(folder: Path, model: "Model", table: Table) -> Iterator[Prediction]:
+    """One prediction for each of `table.chunks()`."""
+    path = folder / f"{model.identity}.{table.digest}.{table.arrangement}.npy"
+    try:
+        if not _is_whole(path, len(table)):
+            _store(path, model, table)
+        with path.open("rb") as file:
+            record = _header(file)[1]
+            for start in range(0, len(table), table.chunk_rows):
+                stored = np.fromfile(file, record, min(table.chunk_rows, len(table) - start))
+                yield Prediction({role: np.ascontiguousarray(stored[role]) for role in model.binding.outputs})
+    except OSError as error:
+        raise BadEnvironment(f"predictions could not be kept in {folder}: {error.strerror}") from None
+
+
+def predictions(model: "Model", table: Table) -> Iterator[Prediction]:
+    """One for each of `table.chunks()`. A recurrent model runs through each sequence from its initial state."""
+    if model.binding.state is None:
+        yield from (model.predict(rows.x) for rows, _ in table.chunks())
+        return
+    whole = model.predict(table.x, table.starts).tensors
+    for start in range(0, len(table), table.chunk_rows):
+        yield Prediction({role: tensor[start : start + table.chunk_rows] for role, tensor in whole.items()})
+
+
+def _store(path: Path, model: "Model", table: Table) -> None:
+    make_folder(path.parent)
+    with partial_path(path.parent) as partial:
+        with partial.open("xb") as file:
+            for prediction in predictions(model, table):
+                record = np.dtype([(role, "<f4", part.shape[1:]) for role, part in prediction.tensors.items()])
+                if not file.tell():
+                    header = {"descr": record.descr, "fortran_order": False, "shape": (len(table),)}
+                    np.lib.format.write_array_header_1_0(file, header)
+                file.write(np.hstack(list(prediction.tensors.values()), dtype="<f4").data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    sync_folder(path.parent)
+
+
+def _header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    np.lib.format.read_magic(file)
+    shape, _, record = np.lib.format.read_array_header_1_0(file)
+    return shape, record
+
+
+def _is_whole(path: Path, rows: int) -> bool:
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        shape, record = _header(file)
+        return shape == (rows,) and path.stat().st_size == file.tell() + rows * record.itemsize
+    return False
