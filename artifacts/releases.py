@@ -4,6 +4,7 @@ Snapshots are consistent: every file but `timestamp.json` has its version or has
 the rename of `timestamp.json` is the commit, and a crash at any write leaves the earlier release whole.
 """
 
+import contextlib
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tuf.api.exceptions import RepositoryError
-from tuf.api.metadata import Metadata, MetaFile, Snapshot, TargetFile, Targets, Timestamp
+from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, TargetFile, Targets, Timestamp
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.keys import Keys
@@ -22,7 +23,7 @@ LIFETIME = 7 * 86400
 RENEW_AFTER = 86400
 KEPT_VERSIONS = 8  # for controllers and mirrors that are part of the way through an earlier one
 
-_DAMAGE = (FileNotFoundError, RepositoryError, LookupError, ValueError, Refused)
+_DAMAGE = (FileNotFoundError, RepositoryError, LookupError, AttributeError, ValueError, Refused)
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,11 @@ class Repository:
         targets = {}
         for name, content in release.files().items():
             targets[name] = TargetFile.from_data(name, content, ["sha256"])
-            _ensure(self._target_path(targets[name]), content)
+            _ensure(_target_path(self.folder / self.slot, targets[name]), content)
         self._sign(targets, now)
 
     def published(self) -> Release | None:
-        """What controllers are offered, without the models' bytes. None if nothing is, or if any of it is damaged."""
-        try:
-            files = self._current().signed.targets
-            for target in files.values():
-                with self._target_path(target).open("rb") as file:
-                    target.verify_length_and_hashes(file)
-            release = Release.from_json(json.loads(self._target_path(files[RELEASE_FILE]).read_bytes()))
-        except _DAMAGE:
-            return None
-        return release if release.slot == self.slot else None
+        return published_release(self.folder, self.slot, self.keys.roots)
 
     def renew(self, now: float) -> bool:
         """Signs the same release again if it is a day old, or the keys or the clock have changed. Cheap otherwise."""
@@ -83,26 +75,8 @@ class Repository:
     def _metadata(self) -> Path:
         return self.folder / self.slot / "metadata"
 
-    def _target_path(self, target: TargetFile) -> Path:
-        return self.folder / self.slot / "targets" / f"{target.hashes['sha256']}.{target.path}"
-
-    def _read(self, name: str) -> Metadata[Any]:
-        return Metadata.from_bytes((self._metadata / name).read_bytes())
-
     def _current(self) -> Metadata[Targets]:
-        """Only what one of our own keys signed: renewing must not put a signature on a file that someone changed."""
-        timestamp = self._read("timestamp.json")
-        roots = (Metadata.from_bytes(root).signed for root in reversed(self.keys.roots))
-        signed = (timestamp.signed_bytes, timestamp.signatures)
-        if not any(root.get_verification_result("timestamp", *signed) for root in roots):
-            raise RepositoryError("the timestamp is not signed by this site")
-        snapshot = self._read_listed("snapshot", timestamp.signed.snapshot_meta)
-        return self._read_listed("targets", snapshot.signed.meta["targets.json"])
-
-    def _read_listed(self, role: str, listed: MetaFile) -> Metadata[Any]:
-        content = (self._metadata / f"{listed.version}.{role}.json").read_bytes()
-        listed.verify_length_and_hashes(content)
-        return Metadata.from_bytes(content)
+        return _current_targets(self._metadata, self.keys.roots)
 
     def _versions(self) -> list[int]:
         return sorted(int(path.name.partition(".")[0]) for path in self._metadata.glob("[0-9]*.targets.json"))
@@ -139,12 +113,59 @@ class Repository:
                 (self._metadata / f"{version}.{role}.json").unlink(missing_ok=True)
         for version in versions[-KEPT_VERSIONS:]:
             try:
-                wanted |= set(map(self._target_path, self._read(f"{version}.targets.json").signed.targets.values()))
+                listed = Metadata[Targets].from_bytes((self._metadata / f"{version}.targets.json").read_bytes())
+                wanted |= {_target_path(self.folder / self.slot, each) for each in listed.signed.targets.values()}
             except _DAMAGE:
                 continue
         for path in (*self.folder.joinpath(self.slot, "targets").iterdir(), *self._metadata.glob(f"{PARTIAL_PREFIX}*")):
             if path not in wanted:
                 path.unlink()
+
+
+def published_release(folder: Path, slot: str, roots: tuple[bytes, ...]) -> Release | None:
+    """What controllers are offered, without the models' bytes. None if nothing is, or if any of it is damaged."""
+    try:
+        files = _current_targets(folder / slot / "metadata", roots).signed.targets
+        for target in files.values():
+            with _target_path(folder / slot, target).open("rb") as file:
+                target.verify_length_and_hashes(file)
+        release = Release.from_json(json.loads(_target_path(folder / slot, files[RELEASE_FILE]).read_bytes()))
+    except _DAMAGE:
+        return None
+    return release if release.slot == slot else None
+
+
+def published_roots(folder: Path, slot: str) -> tuple[bytes, ...]:
+    """The repository's own root metadata, as far as each version is vouched for by the one before."""
+    roots: list[bytes] = []
+    with contextlib.suppress(*_DAMAGE):
+        while True:
+            content = (folder / slot / "metadata" / f"{len(roots) + 1}.root.json").read_bytes()
+            root = Metadata[Root].from_bytes(content)
+            for voucher in (*roots[-1:], content):
+                Metadata[Root].from_bytes(voucher).signed.verify_delegate("root", root.signed_bytes, root.signatures)
+            roots.append(content)
+    return tuple(roots)
+
+
+def _current_targets(metadata: Path, roots: tuple[bytes, ...]) -> Metadata[Targets]:
+    """Only what one of the site's keys signed: renewing must not put a signature on a file that someone changed."""
+
+    def read_listed(role: str, listed: MetaFile) -> Metadata[Any]:
+        content = (metadata / f"{listed.version}.{role}.json").read_bytes()
+        listed.verify_length_and_hashes(content)
+        return Metadata.from_bytes(content)
+
+    timestamp = Metadata[Timestamp].from_bytes((metadata / "timestamp.json").read_bytes())
+    signed = (timestamp.signed_bytes, timestamp.signatures)
+    trusted = (Metadata[Root].from_bytes(root).signed for root in reversed(roots))
+    if not any(root.get_verification_result("timestamp", *signed) for root in trusted):
+        raise RepositoryError("the timestamp is not signed by this site")
+    return read_listed("targets", read_listed("snapshot", timestamp.signed.snapshot_meta).signed.meta["targets.json"])
+
+
+def _target_path(repository: Path, target: TargetFile) -> Path:
+    return repository / "targets" / f"{target.hashes['sha256']}.{target.path}"
 
 
 def _ensure(path: Path, content: bytes) -> None:

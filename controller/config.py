@@ -6,13 +6,13 @@ import math
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 from urllib.parse import urlsplit
 
 import yaml
 
 from interlock.controller.durable import write_atomically
-from interlock.controller.signature import Signature
+from interlock.controller.signature import Signature, Task
 
 CONFIG_FILE = "controller.yaml"
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
@@ -39,7 +39,8 @@ class Config:
     releases_url: str | None = None
     poll: float = DEFAULT_POLL
     timeout: float = 10.0
-    buffer: int = 65_536
+    buffer: int | None = None
+    task: str | None = None
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] | None = None
 
@@ -64,6 +65,12 @@ class Config:
         if missing := [key for key in needed if key not in found]:
             raise BadControllerConfig(f"{path}: {missing[0]} is needed; `interlock enroll` writes this file")
         return cls(folder, **found)
+
+    def read_file(self, path: Path) -> bytes:
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            raise BadControllerConfig(f"{path}: {error.strerror}; `interlock enroll` writes it") from None
 
     def mismatch(self, signature: Signature) -> str | None:
         """How the slot's columns differ from those that the application was written for."""
@@ -106,7 +113,7 @@ def write_enrolment(
     if certificate is not None:
         settings["certificate"] = "daemon.pem"
         write_atomically(folder / "daemon.pem", certificate)
-    text = yaml.safe_dump(settings | {"poll": poll}, sort_keys=False)
+    text = yaml.safe_dump(settings | {"poll": poll, "task": signature.task}, sort_keys=False)
     text += "# What the application passes and expects, in order. No model acts while the slot says otherwise.\n"
     text += yaml.safe_dump(columns_of(signature), default_flow_style=None, allow_unicode=True, width=120)
     write_atomically(folder / CONFIG_FILE, text.encode())
@@ -142,6 +149,10 @@ def _value(key: str, node: yaml.Node, folder: Path) -> Any:
         return _url(text, private=key == "url")
     if key in ("poll", "timeout"):
         return _seconds(text)
+    if key == "task":
+        if text.lower() not in get_args(Task):
+            raise ValueError("must be regression or classification")
+        return text.lower()
     if key == "buffer":
         if not (text.isdecimal() and int(text) > 0):
             raise ValueError("must be a whole number of steps, 1 or more")

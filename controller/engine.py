@@ -47,7 +47,7 @@ class Engine:
                     self._copies.append((cells, targets[name]))
         except Exception as error:
             raise ModelError(str(error)) from error
-        self._run = functools.partial(session.run_with_iobinding, self._bound, ort.RunOptions())
+        self._run = functools.partial(session.run_with_iobinding, self._bound)
         self.run = self._run_and_copy if self._copies else self._run
 
     def reset(self) -> None:

@@ -21,7 +21,7 @@ from interlock.controller.signature import LARGEST, Box, Floats, Mask, Signature
 
 ADMITTED = "admitted"
 # Only a controller gives these: there was no prediction to judge.
-NO_MODEL, MALFORMED_INPUT, MODEL_ERROR = "no_model", "malformed_input", "model_error"
+NO_MODEL, MALFORMED_INPUT, MODEL_ERROR, FALLBACK_ERROR = "no_model", "malformed_input", "model_error", "fallback_error"
 # A step is counted under the first that applies: these, then the risk rules (high before medium), then the rest.
 SAFETY = (
     "non_finite_input",
@@ -35,7 +35,7 @@ SAFETY = (
 )
 CONFIDENCE = ("low_confidence", "low_margin")
 COOLDOWN = "cooldown"
-FIXED_REASONS = (ADMITTED, NO_MODEL, MALFORMED_INPUT, MODEL_ERROR, *SAFETY, *CONFIDENCE, COOLDOWN)
+FIXED_REASONS = (ADMITTED, NO_MODEL, MALFORMED_INPUT, MODEL_ERROR, FALLBACK_ERROR, *SAFETY, *CONFIDENCE, COOLDOWN)
 RISK_LEVELS = ("low", "medium", "high")
 
 
@@ -253,7 +253,9 @@ class RowGate:
 
     def __init__(self, gate: DualGate) -> None:
         self.gate = gate
-        self.row = np.full(gate.width, np.nan, dtype=np.float32)
+        # What is recorded of a step: the row, then room for the fallback's command.
+        self.record = np.full(gate.width + len(gate.signature.outputs), np.nan, dtype=np.float32)
+        self.row = self.record[: gate.width]
         self.before = _Screen(self.row, [bound for bound in gate.bounds if bound.reason in SAFETY[:3]])
         self._finite = _Screen(self.row, [bound for bound in gate.bounds if bound.reason == "non_finite_output"])
         self._rest = _Screen(self.row, [bound for bound in gate.bounds if bound.reason not in SAFETY[:3]])

@@ -1,0 +1,42 @@
+"""`current/manifest.json`: all that a controller in any language needs to apply a model."""
+
+from typing import Any
+
+import numpy as np
+
+from interlock.controller.distance import TrainingDistance
+from interlock.controller.release import Entry, Release
+from interlock.controller.routing import DualGate
+
+
+def gate_for(release: Release, entry: Entry) -> DualGate:
+    distance = TrainingDistance.from_json(entry.training_distance) if entry.training_distance else None
+    return DualGate(release.signature, release.routing, entry.binding, entry.abstention, distance)
+
+
+def describe_gate(gate: DualGate) -> dict[str, Any]:
+    """The dual gate as numbers, so that other languages need no parser of rules."""
+
+    def inequality(index: int) -> dict[str, Any]:
+        cells = np.flatnonzero(gate.weights[:, index])
+        return {"cells": cells.tolist(), "weights": gate.weights[cells, index].tolist(), "ceiling": gate.ceiling[index]}
+
+    inequalities = map(inequality, range(len(gate.ceiling)))
+    envelope = {"negated": True, "inequalities": [next(inequalities) for _ in gate.signature.rules.texts]}
+    rules = [{"reason": "broke_rule", "conditions": [envelope]}]
+    for rule, conditions in zip(gate.risk_rules, gate.conditions, strict=True):
+        listed = [
+            {"negated": c.negated, "inequalities": [next(inequalities) for _ in c.inequalities]} for c in conditions
+        ]
+        rules.append({"reason": rule.name, "conditions": listed})
+    bounds = [
+        {
+            "reason": bound.reason,
+            "start": bound.part.start,
+            "low": np.broadcast_to(bound.box.low, bound.part.stop - bound.part.start).tolist(),
+            "high": np.broadcast_to(bound.box.high, bound.part.stop - bound.part.start).tolist(),
+        }
+        for bound in gate.bounds
+    ]
+    parts = {name: {"start": part.start, "size": part.stop - part.start} for name, part in gate.parts.items()}
+    return {"width": gate.width, "parts": parts, "bounds": bounds, "rules": rules}

@@ -1,0 +1,1 @@
+from release_site import site  # noqa: F401
