@@ -81,7 +81,7 @@ class SlotPolicy(Slot):
 
     @property
     def rule_texts(self) -> tuple[str, ...]:
-        return self.gates.envelope.rules
+        return self.gates.envelope.rules + (self.gates.claims.rule_texts(self) if self.gates.claims else ())
 
     @property
     def max_latency(self) -> float | None:
@@ -92,12 +92,12 @@ class SlotPolicy(Slot):
     @property
     def constraints(self) -> list[dict[str, Any]]:
         """The known physical constraints, as every report and release carries them."""
-        return [] if self.gates.claims is None else self.gates.claims.model_dump(mode="json")["constraints"]
+        return [] if self.gates.claims is None else self.gates.claims.to_json(self)
 
     @model_validator(mode="after")
     def _gates_fit_the_slot(self) -> Self:
         signature = self.signature
-        for index, text in enumerate(self.rule_texts):
+        for index, text in enumerate(self.gates.envelope.rules):
             try:
                 for rule in parse_rule(text, signature.input_names + signature.output_names):
                     if rule.strict:

@@ -1,6 +1,5 @@
 """Takes one candidate through export and every gate. All gates run, so one attempt shows every problem."""
 
-import importlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -16,7 +15,10 @@ from interlock.controller.prediction import Abstention
 from interlock.controller.runner import ModelError
 from interlock.gates.case import Baseline, Case, GatePolicy
 from interlock.gates.policy import SlotPolicy
+from interlock.gates.predicted import compare_predictions
+from interlock.gates.remote import judge_gate
 from interlock.gates.result import Check, Findings, GateResult, plain
+from interlock.gates.seeds import choose_seed
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,22 @@ def judge_candidate(folder: Path, hearing: Hearing) -> Verdict:
     started = time.perf_counter()
     try:
         export = export_candidate(folder, slot, hearing.data, hearing.scratch)
-    except (BadCandidate, BadEnvironment) as error:
+        case, seeds = choose_seed(_case(export, hearing), slot.gates.rollout)
+    except (BadCandidate, BadEnvironment, ModelError) as error:
         return Verdict(without_model(slot, _check_for("export", error)), incomplete=isinstance(error, Incomplete))
-    exported = Findings([Check("export.done", True, export.summary)], export.evidence)
-    results = [GateResult.of("export", exported, time.perf_counter() - started)]
-    case = Case(
-        slot,
+    export, seconds = case.export, time.perf_counter() - started
+    results = [run_gate(name, policy, case, hearing.open_look) for name, policy in slot.gates.sequence.items()]
+    predicted = compare_predictions(export.candidate.manifest.predicted, results)
+    evidence = {**export.evidence, "seeds": seeds, "predicted": predicted}
+    notes = [f"{seed['name']} is the median of {len(seeds)} seeds on validation" for seed in seeds if seed["chosen"]]
+    note = "; ".join(notes + [entry["message"] for entry in predicted])
+    exported = Findings([Check("export.done", True, export.summary)], evidence, note)
+    return Verdict([GateResult.of("export", exported, seconds), *results], export)
+
+
+def _case(export: Export, hearing: Hearing) -> Case:
+    return Case(
+        hearing.slot,
         export.model,
         hearing.data,
         hearing.scratch,
@@ -87,9 +99,6 @@ def judge_candidate(folder: Path, hearing: Hearing) -> Verdict:
         hearing.unfit_incumbent,
         hearing.executor,
     )
-    for name, policy in slot.gates.sequence.items():
-        results.append(run_gate(name, policy, case, hearing.open_look))
-    return Verdict(results, export)
 
 
 def run_gate(name: str, policy: GatePolicy, case: Case, open_look: Callable[[str, list[str]], None]) -> GateResult:
@@ -101,7 +110,7 @@ def run_gate(name: str, policy: GatePolicy, case: Case, open_look: Callable[[str
     try:
         if sealed := policy.sealed(case):
             open_look(case.model.identity, sealed)
-        findings = importlib.import_module(type(policy).__module__).judge(case, policy)
+        findings = judge_gate(case, policy)
     except (BadCandidate, BadEnvironment, ModelError) as error:
         findings = Findings([_check_for(name, error)])
     return GateResult.of(name, findings, time.perf_counter() - started)
