@@ -5,6 +5,7 @@ next batch opens a new segment, so a torn record can only end a segment, and hid
 """
 
 import os
+import secrets
 import struct
 import threading
 import weakref
@@ -24,6 +25,17 @@ SEGMENT_BYTES = 16 << 20
 
 _FRAME = struct.Struct("<II")  # the length and the CRC-32 of what follows
 _STAMP = struct.Struct("<d?H")  # when it came, whether it is binary, and the length of the controller's name
+
+
+def recording_stream(rows: int) -> str:
+    """A recorded table's stream is named for its length, so that no shadow passes on its first part alone."""
+    return f"{secrets.token_hex(8)}-{rows}"
+
+
+def is_unfinished(batch: traffic.Batch) -> bool:
+    """For a batch from FEED: more of its table is to come."""
+    rows = batch.stream.rpartition("-")[2]
+    return rows.isdecimal() and int(batch.step[-1]) + 1 < int(rows)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +13,15 @@ from interlock.controller.signature import Floats, Mask
 
 Hashes = NDArray[np.uint64]
 Steps = NDArray[np.int64]
+Columns = dict[str, NDArray[Any]]
+
+
+def select(columns: Columns, rows: NDArray[np.intp]) -> Columns:
+    return {name: column.take(rows, axis=0) for name, column in columns.items()}
 
 
 def among(known: Hashes, hashes: Hashes) -> Mask:
-    """Which of `hashes` are in `known`, which is sorted. Fastest when both are."""
+    """Which of `hashes` are in `known`, which is sorted. Several times faster when both are."""
     if not len(known):
         return np.zeros(len(hashes), dtype=np.bool_)
     return np.asarray(known.take(known.searchsorted(hashes), mode="clip") == hashes)
@@ -28,21 +34,23 @@ class Seen:
         self._capacity = capacity
         self._runs: list[Hashes] = []
 
-    def add(self, hashes: Hashes) -> Mask:
-        """Marks the first appearance of each."""
-        new = np.zeros(len(hashes), dtype=np.bool_)
+    def add(self, hashes: Hashes, barred: Hashes | None = None) -> tuple[Mask, Mask]:
+        """Marks the first appearance of each that is not in the sorted `barred`, and all that are in it."""
+        new, refused = np.zeros((2, len(hashes)), dtype=np.bool_)
         if not len(hashes):
-            return new
+            return new, refused
         order = hashes.argsort()
         ordered = hashes[order]
         starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
         unique, first = ordered[starts], np.minimum.reduceat(order, starts)
-        unseen = np.ones(len(unique), dtype=np.bool_)
+        if barred is not None:
+            refused[order] = among(barred, ordered)
+        unseen = ~refused[first]
         for run in self._runs:
             unseen &= ~among(run, unique)
         new[first[unseen]] = True
         self._keep(unique[unseen])
-        return new
+        return new, refused
 
     def _keep(self, run: Hashes) -> None:
         runs = self._runs
@@ -57,27 +65,27 @@ class Seen:
 @dataclass
 class _Chunk:
     step: Steps
-    rows: Floats
+    columns: Columns
     waiting: Mask
 
     @property
     def size(self) -> int:
-        return self.step.nbytes + self.rows.nbytes + self.waiting.nbytes + 600
+        return sum(part.nbytes + 150 for part in (self.step, self.waiting, *self.columns.values()))
 
 
 class Pending:
     """Steps that wait for their outcome. When `capacity` bytes are full, the oldest are forgotten."""
 
-    def __init__(self, width: int, capacity: int = 32 << 20) -> None:
-        self._width, self._room = width, capacity
+    def __init__(self, capacity: int = 32 << 20) -> None:
+        self._room = capacity
         self._streams: dict[Hashable, list[_Chunk]] = {}
         self._order: deque[Hashable] = deque()
 
-    def add(self, stream: Hashable, step: Steps, rows: Floats) -> None:
+    def add(self, stream: Hashable, step: Steps, columns: Columns) -> None:
         """`step` rises, from call to call too."""
         if not len(step):
             return
-        chunk = _Chunk(step, rows, np.ones(len(step), dtype=np.bool_))
+        chunk = _Chunk(step, columns, np.ones(len(step), dtype=np.bool_))
         self._streams.setdefault(stream, []).append(chunk)
         self._order.append(stream)
         self._room -= chunk.size
@@ -87,21 +95,22 @@ class Pending:
             if not self._streams[oldest]:
                 del self._streams[oldest]
 
-    def take(self, stream: Hashable, step: Steps) -> tuple[NDArray[np.intp], Floats]:
-        """Which of `step` were waiting, in the order of time, and their rows. Each is given once."""
+    def take(self, stream: Hashable, step: Steps) -> tuple[NDArray[np.intp], Columns]:
+        """Which of `step` were waiting, in the order of time, and their columns. Each is given once."""
         wanted, places = np.unique(step, return_index=True)
         chunks = self._streams.get(stream, []) if len(step) else []
-        found, rows = [places[:0]], [np.empty((0, self._width), dtype=np.float32)]
+        found, parts = [places[:0]], []
         first = bisect_left(chunks, wanted[:1].sum(), key=lambda chunk: chunk.step[-1])
         last = bisect_right(chunks, wanted[-1:].sum(), key=lambda chunk: chunk.step[0])
         for chunk in chunks[first:last]:
-            part = slice(*wanted.searchsorted([chunk.step[0], chunk.step[-1] + 1]))
-            at = chunk.step.searchsorted(wanted[part])
-            hit = (chunk.step[at] == wanted[part]) & chunk.waiting[at]
+            inside = slice(*wanted.searchsorted([chunk.step[0], chunk.step[-1] + 1]))
+            at = chunk.step.searchsorted(wanted[inside])
+            hit = (chunk.step[at] == wanted[inside]) & chunk.waiting[at]
             chunk.waiting[at[hit]] = False
-            found.append(places[part][hit])
-            rows.append(chunk.rows[at[hit]])
-        return np.concatenate(found), np.concatenate(rows)
+            found.append(places[inside][hit])
+            parts.append(select(chunk.columns, at[hit]))
+        names = parts[0] if parts else ()
+        return np.concatenate(found), {name: np.concatenate([part[name] for part in parts]) for name in names}
 
 
 class Histogram:

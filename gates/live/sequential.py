@@ -1,29 +1,20 @@
-"""Bounds on a ratio of sums that stay valid however often they are looked at.
+"""Bounds on a running mean that stay valid however often they are looked at.
 
-Method: batch means, with the Robbins-Siegmund boundary for a Brownian motion that is watched from a first look on.
-Assumption: the series is stationary, and its dependence is short beside a thirty-second of its length. The guarantee
-is asymptotic.
+Method: the gates' bounds over blocks, each look at the confidence that the Robbins-Siegmund boundary gives for a
+Brownian motion watched from the first look on. Assumption: the series is stationary, and its dependence is short
+beside a thirty-second of its length. The guarantee is asymptotic.
 """
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.special import ndtr, stdtrit
+from scipy.special import ndtr
 
 from interlock.controller.signature import Floats
+from interlock.gates.statistics.blocks import MIN_BLOCKS, Blocks, Doubles, Estimate
 
-CAPACITY = 512
-BATCHES = 32
-MIN_BATCHES = 8
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    low: float
-    high: float
+CELLS = 512
 
 
 @cache
@@ -35,72 +26,62 @@ def _first_boundary(confidence: float) -> float:
 
 
 class Series:
-    """Sums of some columns over consecutive blocks of rows. When the blocks run out, neighbours are merged.
+    """Sums of rows of some shape over consecutive cells. When the cells run out, neighbours are merged.
 
-    With a `window`, the oldest blocks are dropped so that about that many rows remain.
+    With a `window`, the oldest cells are dropped so that about that many rows remain.
     """
 
-    def __init__(self, width: int, window: int | None = None) -> None:
+    def __init__(self, shape: tuple[int, ...], window: int | None = None) -> None:
         self.window = window
         self.rows = 0
-        self._sums = np.zeros((CAPACITY, width))
-        self._size = 1 if window is None else -(-2 * window // CAPACITY)
+        self._sums = np.zeros((*shape, CELLS))
+        self._size = 1 if window is None else -(-2 * window // CELLS)
         self._first_look = 0
 
-    def add(self, rows: Floats) -> None:
+    def add(self, values: Floats) -> None:
+        """The last axis of `values` is the rows."""
         if self.window is not None:
-            rows = rows[-self.window :]
-            if (stale := (self.rows + len(rows) - self.window) // self._size) > 0:
-                self._sums = np.concatenate([self._sums[stale:], np.zeros_like(self._sums[:stale])])
+            values = values[..., -self.window :]
+            if (stale := (self.rows + values.shape[-1] - self.window) // self._size) > 0:
+                self._sums = np.roll(self._sums, -stale, axis=-1)
+                self._sums[..., -stale:] = 0
                 self.rows -= stale * self._size
-        if not len(rows):
+        if not (count := values.shape[-1]):
             return
-        while self.rows + len(rows) > CAPACITY * self._size:
-            merged = self._sums[::2] + self._sums[1::2]
-            self._sums = np.concatenate([merged, np.zeros_like(merged)])
+        while self.rows + count > CELLS * self._size:
+            merged = self._sums[..., ::2] + self._sums[..., 1::2]
+            self._sums = np.concatenate([merged, np.zeros_like(merged)], axis=-1)
             self._size *= 2
         first, filled = divmod(self.rows, self._size)
-        starts = np.arange(-filled, len(rows), self._size).clip(0)
-        self._sums[first : first + len(starts)] += np.add.reduceat(rows, starts, axis=0, dtype=np.float64)
-        self.rows += len(rows)
+        starts = np.maximum(np.arange(-filled, count, self._size), 0)
+        self._sums[..., first : first + len(starts)] += np.add.reduceat(values, starts, axis=-1, dtype=np.float64)
+        self.rows += count
 
     @property
-    def totals(self) -> Floats:
-        return np.asarray(self._sums.sum(axis=0))
+    def sums(self) -> Doubles:
+        """The last axis is the cells, in order."""
+        return self._sums
 
-    def ratio(self, top: int, bottom: int, confidence: float) -> Estimate:
-        """For columns that are never negative. Bounds are taken on the logarithm, as squared errors are skewed."""
-        value, error, reach, _ = self._look(top, bottom, confidence)
-        if not math.isfinite(reach):
-            return Estimate(value, 0.0, math.inf)
-        factor = math.exp(min(reach * error / value, 50.0)) if value else 1.0
-        return Estimate(value, value / factor, value * factor)
-
-    def share(self, top: int, bottom: int, confidence: float) -> Estimate:
-        """For counts. Wilson's interval, on as many independent rows as would give the blocks' variance."""
-        value, error, reach, count = self._look(top, bottom, confidence)
-        if not math.isfinite(reach):
-            return Estimate(value, 0.0, 1.0)
-        variance = max(value * (1 - value), 0.0)
-        pull = reach**2 / (min(count, variance / error**2) if error and variance else count)
-        radius = math.sqrt(pull * variance + pull**2 / 4)
-        return Estimate(value, (value + pull / 2 - radius) / (1 + pull), (value + pull / 2 + radius) / (1 + pull))
-
-    def _look(self, top: int, bottom: int, confidence: float) -> tuple[float, float, float, float]:
-        """The ratio, its standard error, how many of those the boundary lies away, and the bottom's total."""
-        sums = self._sums[: -(-self.rows // self._size), [top, bottom]]
-        above, below = map(float, sums.sum(axis=0))
-        if not below > 0:
-            return math.nan, math.inf, math.inf, 0.0
-        batches = np.add.reduceat(sums, np.unique(np.arange(BATCHES) * len(sums) // BATCHES))
-        value, filled = above / below, int((batches[:, 1] > 0).sum())
-        if filled < MIN_BATCHES:
-            return value, math.inf, math.inf, below
-        residuals = batches[:, 0] - value * batches[:, 1]
-        spread = float(residuals @ residuals)
-        # What dependence is left between neighbouring batches widens the bound, as for a first-order autoregression.
-        carry = min(max(float(residuals[1:] @ residuals[:-1]) / spread, 0.0), 0.8) if spread else 0.0
-        error = math.sqrt(spread * filled / (filled - 1) * (1 + carry) / (1 - carry)) / below
+    def look(self, confidence: float) -> float:
+        """The confidence for a bound now, so that the bounds of all looks hold together at `confidence`."""
         self._first_look = self._first_look or self.rows
-        boundary = math.sqrt(_first_boundary(confidence) ** 2 + math.log(max(1.0, self.rows / self._first_look)))
-        return value, error, float(-stdtrit(filled - 1, ndtr(-boundary))), below
+        growth = max(1.0, self.rows / max(self._first_look, 1))
+        return float(ndtr(math.sqrt(_first_boundary(confidence) ** 2 + math.log(growth))))
+
+
+def share(hits: Doubles, counts: Doubles, level: float) -> Estimate:
+    blocks = Blocks.of(hits, counts)
+    return blocks.proportion(level) if len(blocks) >= MIN_BLOCKS else Estimate(blocks.value, 0.0, 1.0)
+
+
+def ratio(top: Doubles, bottom: Doubles, counts: Doubles, level: float) -> Estimate:
+    """Of two sums of squared errors, or of one and its counts, by the delta method on the logarithm.
+
+    A run that has missed the tail looks both small and steady, so the upper bound has a second-order term too.
+    """
+    value = float(top.sum() / bottom.sum()) if bottom.any() else math.nan
+    residuals = Blocks.of(top - value * bottom, counts)
+    if len(residuals) < MIN_BLOCKS or not math.isfinite(value):
+        return Estimate(value, 0.0, math.inf)
+    radius = min(residuals.student(level).high * residuals.rows / top.sum(), 20.0) if value else 0.0
+    return Estimate(value, value * math.exp(-radius), value * math.exp(radius + radius**2))

@@ -1,0 +1,92 @@
+"""Running figures of the traffic itself: the time that it covers, its drift, and a picture of it over time."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from interlock.controller.signature import Floats, Signature
+from interlock.gates.live.bench import Training
+
+MAX_POINTS = 120
+DRIFT_ROWS = 512
+
+
+@dataclass
+class Coverage:
+    """Live traffic covers the time from each batch to the next, up to `max_gap`. A recording covers what it spans."""
+
+    max_gap: float
+    live: float = 0.0
+    latest: float | None = None
+    recorded: tuple[float, float] = (math.inf, -math.inf)
+
+    def add(self, received: float, times: Floats | None) -> None:
+        self.live += self._since(received)
+        self.latest = received
+        if times is not None and len(times := times[np.isfinite(times)]):
+            self.recorded = min(self.recorded[0], float(times.min())), max(self.recorded[1], float(times.max()))
+
+    def seconds(self, now: float) -> float:
+        return max(self.live + self._since(now), self.recorded[1] - self.recorded[0])
+
+    def _since(self, now: float) -> float:
+        return 0.0 if self.latest is None else min(max(now - self.latest, 0.0), self.max_gap)
+
+
+class Drift:
+    """Per input: the 2-Wasserstein distance between normal fits to the traffic and to the training rows.
+
+    Its unit is the training rows' standard deviation. With a `window`, older rows fade over about that many.
+    """
+
+    def __init__(self, inputs: int, window: int | None = None) -> None:
+        self._window = window
+        self._count = 0.0
+        self._sums = np.zeros((2, inputs))
+
+    def add(self, x: Floats, rows: np.typing.NDArray[np.intp], training: Training) -> None:
+        """Takes a seeded choice of the `rows` of `x`: a fixed stride would alias with a gait or a duty cycle."""
+        count = len(rows)
+        if count > DRIFT_ROWS:
+            rows = np.random.default_rng(int(self._count)).choice(rows, DRIFT_ROWS)
+        centred = x[rows] - training.mean
+        fade = math.exp(-count / self._window) if self._window else 1.0
+        self._sums = fade * self._sums + count * np.array([centred.mean(axis=0), (centred**2).mean(axis=0)])
+        self._count = fade * self._count + count
+
+    def per_input(self, signature: Signature, training: Training | None) -> dict[str, float]:
+        if training is None or not self._count:
+            return {}
+        shift, square = self._sums / self._count
+        deviation = np.sqrt(np.maximum(square - shift**2, 0.0))
+        # An input that was constant in training is measured against a thousandth of its range.
+        span = signature.range.high.astype(np.float64) - signature.range.low
+        unit = np.where(training.deviation > 1e-6 * span, training.deviation, np.maximum(1e-3 * span, 1e-30))
+        distance = np.hypot(shift, deviation - training.deviation) / unit
+        return dict(zip(signature.input_names, distance.tolist(), strict=True))
+
+
+@dataclass
+class History:
+    """At most MAX_POINTS readings, from the first to the latest. When it is full, every other one is dropped."""
+
+    points: list[dict[str, Any]] = field(default_factory=list)
+    spacing: float = 0.0
+
+    def add(self, point: dict[str, Any]) -> None:
+        points = self.points
+        if points and all(point[key] == points[-1][key] for key in point if key != "time"):
+            return
+        if len(points) > 1 and points[-1]["time"] - points[-2]["time"] < self.spacing:
+            points.pop()
+        points.append(point)
+        if len(points) > MAX_POINTS:
+            self.points = points[::2]
+            self.spacing = (point["time"] - points[0]["time"]) / len(self.points)
+
+
+def duration(seconds: float) -> str:
+    unit, size = next((each for each in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= each[1]), ("s", 1))
+    return f"{seconds / size:.3g} {unit}"

@@ -1,0 +1,37 @@
+"""The watch on the incumbent: its latest error, coverage and drift, and its age. A failed check is an alert."""
+
+from interlock.gates.live.bench import Bench
+from interlock.gates.live.checks import enough
+from interlock.gates.live.judge import Judge, progress
+from interlock.gates.live.tallies import duration
+from interlock.gates.result import Check, Findings
+
+
+class WatchJudge(Judge):
+    name = "watch"
+
+    def __init__(self, bench: Bench) -> None:
+        super().__init__(bench, window=bench.slot.watch.window)
+
+    def findings(self, now: float) -> Findings:
+        slot, samples, age = self.bench.slot, self.counts["samples"], max(0.0, now - self.bench.since)
+        policy = slot.watch
+        needed = min(slot.shadow.min_samples, policy.window)
+        amounts = [enough("watch.samples", samples, needed, f"{samples:,} distinct samples, and {needed:,} are needed")]
+        checks = []
+        if slot.shadow.outcomes == "required":
+            amounts.append(self.outcomes_check(policy.min_outcomes))
+            if amounts[-1].passed:
+                checks += self.scores.checks(self.name, slot, policy.confidence, None, 0)
+        # Drift and age say that a model may be stale, not that the one before it is better.
+        rollback = policy.rollback and Findings(checks).status == "fail"
+        drifts = self.drift.per_input(slot.signature, self.bench.training)
+        if drifts and amounts[0].passed:
+            worst = max(drifts, key=drifts.__getitem__)
+            drift, limit = drifts[worst], policy.max_drift
+            message = f"{worst} has drifted {drift:.3g} standard deviations from training, and the limit is {limit:g}"
+            checks.append(Check("watch.drift", drift <= limit, message, drift, limit, worst))
+        if policy.max_age is not None:
+            message = f"it was promoted {duration(age)} ago, and the limit is {duration(policy.max_age)}"
+            checks.append(Check("watch.age", age <= policy.max_age, message, age, policy.max_age))
+        return Findings([*amounts, *checks], {"progress": progress(amounts), "age": age, "rollback": rollback})
