@@ -32,12 +32,16 @@ class CanaryJudge(Judge):
     def add_steps(self, stream: Stream, batch: Batch, received: float) -> None:
         ours, step = batch.model == self.bench.pilot.id, batch.step
         took = batch.by_model if ours and batch.by_model is not None else np.zeros(len(batch), dtype=np.bool_)
-        latest = np.maximum.accumulate(np.where(took, step, stream.acted[1] if stream.acted else -1))
+        # The model may have taken any step that was lost while it was loaded.
+        after_gap = ours & (np.diff(step, prepend=stream.last if stream.last >= 0 else step[0]) > 1)
+        latest = np.maximum.accumulate(np.where(took, step, np.where(after_gap, step - 1, stream.acted)))
+        stream.acted = int(latest[-1])
         exposed = (latest >= 0) & (step - latest <= self.bench.slot.canary.hazard_steps)
+        if ours and stream.loaded is None:
+            stream.loaded = stream.last + 1 if stream.last >= 0 else int(step[0])
         if took.any():
-            stream.acted = stream.acted[0] if stream.acted else int(step[took][0]), int(latest[-1])
             self.acted_on.add(stream.controller)
-        if stream.acted:
+        if stream.loaded is not None:
             self._clear.add(stream.key, step[~exposed], {})
         if batch.hazard is not None:
             self._note_hazards(stream, step[batch.hazard], exposed[batch.hazard])
@@ -49,12 +53,11 @@ class CanaryJudge(Judge):
             super().add_steps(stream, batch, received)
 
     def add_outcomes(self, stream: Stream, batch: Batch) -> None:
-        """A hazard at a step that was lost or is forgotten counts against the model, if the model was acting then."""
+        """A hazard at a step that was lost or is forgotten counts against the model, if it had been loaded by then."""
         super().add_outcomes(stream, batch)
-        if batch.hazard is not None and stream.acted:
+        if batch.hazard is not None and stream.loaded is not None:
             step = np.unique(batch.step[batch.hazard])
-            reach = stream.acted[1] + self.bench.slot.canary.hazard_steps
-            exposed = (step >= stream.acted[0]) & ((step <= reach) | (step > stream.last))
+            exposed = step >= stream.loaded
             exposed[self._clear.take(stream.key, step)[0]] = False
             self._note_hazards(stream, step, exposed)
 

@@ -32,12 +32,13 @@ COUNTS = ("steps", "resent", "lost", "unusable", "training", "repeated", "sample
 
 @dataclass
 class Stream:
-    """One run of one control loop. `acted` is the first and the last step that the judged model took in it."""
+    """One run of one control loop. A canary's model came at the step `loaded`, and last took the step `acted`."""
 
     controller: str
     name: str
     last: int = -1
-    acted: tuple[int, int] | None = None
+    loaded: int | None = None
+    acted: int = -1
     own: Episode = field(default_factory=Episode)
     incumbent: Episode = field(default_factory=Episode)
 
@@ -78,8 +79,8 @@ class Judge(ABC):
             batch = batch.take(slice(resent, None))
         if len(batch):
             self.counts["lost"] += int(batch.step[-1]) - stream.last - len(batch) if stream.last >= 0 else 0
-            stream.last = int(batch.step[-1])
             self.add_steps(stream, batch if recorded else replace(batch, time=None), received)
+            stream.last = int(batch.step[-1])
         return None
 
     def add_steps(self, stream: Stream, batch: Batch, received: float) -> None:

@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from live_bench import bench, check, failed, steps, verdict, waiting
+from sites import model
+
+from interlock.controller.traffic import Batch
+from interlock.gates.live.canary import CanaryJudge
+from interlock.gates.live.watch import WatchJudge
+
+ROWS = 2000
+STEP = np.arange(ROWS)
+
+
+def canary(incumbent_bias=0.3, **policy):
+    policy = {"controllers": "arm", "min_samples": 500, "min_duration": 0} | policy
+    return CanaryJudge(bench(incumbent=None if incumbent_bias is None else model(incumbent_bias), canary=policy))
+
+
+def acting(took=STEP % 100 < 50, bias=0.0, seconds=1e-4, **columns):
+    """A canary's steps. The model takes the first half of every hundred."""
+    batch = steps(ROWS, **{"model": "new", "by_model": took, "fallback_seconds": np.full(ROWS, 1e-3)} | columns)
+    command = batch.inputs @ np.array([[2], [1]], dtype=np.float32) + np.float32(bias)
+    return replace(batch, acted=np.where(took[:, None], command, batch.acted), model_seconds=np.full(ROWS, seconds))
+
+
+def test_a_good_canary_passes_on_the_steps_that_it_took():
+    result = verdict(canary(), acting())
+    assert (result.name, result.status) == ("canary", "pass")
+    assert (result.evidence["eligible_rate"], result.evidence["outcomes"]) == (0.5, 1000)
+    assert result.evidence["skew"] < 1e-6
+
+
+def test_a_first_model_has_no_paired_error_and_says_so():
+    result = verdict(canary(None), acting())
+    assert result.status == "pass"
+    assert "no paired error" in result.note
+
+
+def test_only_the_canaries_that_run_this_model_count():
+    assert verdict(canary(), acting(), controller="other").evidence["samples"] == 0
+    assert verdict(canary(), acting(model="old")).evidence["samples"] == 0
+    result = verdict(canary(controllers=["arm", "leg"]), acting())
+    assert waiting(result) == {"canary.controllers"}
+    assert "leg" in check(result, "canary.controllers").message
+
+
+@pytest.mark.parametrize(
+    ("judge", "batch", "code"),
+    [
+        ({}, {"took": STEP % 10 == 0}, "canary.share"),
+        ({}, {"seconds": 0.007}, "canary.latency"),
+        ({"incumbent_bias": 0}, {"bias": 0.13}, "canary.paired"),
+        ({}, {"hazard": STEP == 59}, "canary.hazard"),
+    ],
+)
+def test_each_criterion_can_fail_alone(judge, batch, code):
+    assert failed(verdict(canary(**judge), acting(**batch))) == {code}
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize(("step", "hazards"), [(0, 1), (49, 1), (59, 1), (60, 0), (99, 0), (1999, 0)])
+def test_a_hazard_counts_once_and_only_soon_after_a_model_step(step, hazards, late):
+    batch = acting(hazard=None if late else STEP == step)
+    report = Batch(batch.stream, np.array([step]), hazard=np.array([True]))
+    result = verdict(canary(), batch.take(slice(55)), batch, report, report)
+    assert (check(result, "canary.hazard").observed, result.status) == (hazards, "fail" if hazards else "pass")
+
+
+def test_a_hazard_counts_after_a_swap_and_at_a_step_that_was_lost():
+    batch = acting(hazard=STEP == 52)
+    assert verdict(canary(), batch.take(slice(50)), replace(batch.take(slice(50, 60)), model="old")).status == "fail"
+    lost = Batch(batch.stream, np.array([120]), hazard=np.array([True]))
+    assert verdict(canary(), batch.take(slice(50)), batch.take(slice(170, 190)), lost).status == "fail"
+    batch = acting(hazard=STEP == 152)
+    assert verdict(canary(), batch.take(slice(50)), batch.take(slice(150, 190))).status == "fail"
+
+
+def test_latency_that_is_not_reported_does_not_pass():
+    assert waiting(verdict(canary(), acting(seconds=np.nan))) == {"canary.latency"}
+
+
+def watch(**policy):
+    return WatchJudge(bench(watch={"window": 2000} | policy))
+
+
+@pytest.mark.parametrize("rollback", [False, True])
+def test_a_long_good_record_does_not_hide_new_errors_and_the_alert_clears(rollback):
+    judge = watch(rollback=rollback)
+    assert judge.result(0).status == "blocked"
+    assert verdict(judge, steps(100_000)).status == "pass"
+    result = verdict(judge, steps(seed=8, shift=0.6))
+    assert (failed(result), result.evidence["rollback"]) == ({"watch.rmse", "watch.coverage"}, rollback)
+    assert verdict(judge, steps(seed=9)).status == "pass"
+
+
+def test_drift_and_age_alert_and_never_roll_back():
+    batch = steps(measured=None)
+    result = verdict(
+        watch(rollback=True, max_age="1d"), replace(batch, inputs=batch.inputs + np.float32([0, 4])), now=9e4
+    )
+    assert (failed(result), result.evidence["rollback"]) == ({"watch.drift", "watch.age"}, False)
+    assert check(result, "watch.drift").subject == "flow"
