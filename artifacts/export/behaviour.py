@@ -1,0 +1,109 @@
+"""What a candidate's offline model says on some rows, by a route that does not pass through the edge file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from interlock.artifacts.candidate import Candidate
+from interlock.artifacts.errors import BadCandidate
+from interlock.artifacts.export import offline
+from interlock.artifacts.export.formats import identify
+from interlock.artifacts.export.graph import RuntimeCore, numeric, ports_of, read_onnx
+from interlock.artifacts.export.offline import Pass, Results
+from interlock.artifacts.export.rewrite import take_class_labels, uses_float64
+from interlock.artifacts.export.roles import assign
+from interlock.artifacts.export.scaling import Units
+from interlock.artifacts.export.wiring import Array, Core, Tensors, drive, state_outputs, wire
+from interlock.artifacts.export.wrap import interpret
+from interlock.artifacts.slot import Slot
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """Per pass, each role as `[rows, columns]`; None if the model cannot take batches of that size."""
+
+    passes: Sequence[Tensors | None]
+    recurrent: bool
+    float64: bool
+
+
+class ReferenceCore:
+    """ONNX's own evaluator, which is written in numpy and shares no code with ONNX Runtime."""
+
+    def __init__(self, model: ModelProto) -> None:
+        from onnx.reference import ReferenceEvaluator
+
+        self.ports = ports_of(model.graph)
+        self.names = [output.name for output in model.graph.output]
+        self.model, self.make = model, ReferenceEvaluator
+        self.evaluator: Any = None
+
+    def reset(self) -> None:
+        pass
+
+    def run(self, feeds: Tensors) -> Tensors:
+        try:
+            self.evaluator = self.evaluator or self.make(self.model)
+            with np.errstate(all="ignore"):
+                return numeric(dict(zip(self.names, self.evaluator.run(None, feeds), strict=True)))
+        except Exception as error:
+            raise BadCandidate("parity.no_reference", f"ONNX's reference evaluator failed: {error!s:.300}") from None
+
+
+def observe(
+    candidate: Candidate,
+    x: Array,
+    passes: Sequence[Pass],
+    slot: Slot,
+    scratch: Path,
+    gate: str,
+    names: Sequence[str] = (),
+    reference: bool = False,
+) -> Behaviour:
+    """The first pass is row by row. `names` are given to outputs that have none. `reference` picks ONNX's evaluator."""
+    manifest, signature = candidate.manifest, slot.signature
+    units = Units.of(candidate, signature)
+    members, x = [], units.scaled(x)
+    for file in map(candidate.model_file, manifest.model):
+        labels: list[str] = []
+        if (kind := identify(file)) == "onnx":
+            graph = read_onnx(file)[0]
+            labels = take_class_labels(graph)
+            core: Core = ReferenceCore(graph) if reference else RuntimeCore(graph)
+            results = _run(core, candidate, x, passes, slot, uses_float64(graph))
+        else:
+            results = offline.evaluate(candidate, file, kind, x, passes, slot, scratch, gate)
+        tables = [each and _renamed(each, names) for each in results.passes]
+        assert tables[0]
+        members.append((assign(tables[0], manifest, signature, labels), tables, results))
+    combined: list[Tensors | None] = []
+    for at in range(len(passes)):
+        parts = [(roles, outputs) for roles, tables, _ in members if (outputs := tables[at])]
+        combined.append(interpret(parts, units, signature) if len(parts) == len(members) else None)
+    return Behaviour(combined, any(r.recurrent for *_, r in members), any(r.float64 for *_, r in members))
+
+
+def _run(core: Core, candidate: Candidate, x: Array, passes: Sequence[Pass], slot: Slot, float64: bool) -> Results:
+    manifest = candidate.manifest
+    wiring = wire(core.ports, manifest, slot.signature.input_names)
+    results: list[Tensors | None] = []
+    for each in passes:
+        try:
+            runs = each.size == 1 or wiring.batch is None
+            outputs = drive(core, wiring, manifest, x[: each.rows], each.size, each.steps) if runs else {}
+        except BadCandidate:
+            if each.size == 1:
+                raise
+            outputs = {}
+        renewing = state_outputs(wiring, manifest, list(outputs)) if outputs else []
+        results.append({name: table for name, table in outputs.items() if name not in renewing} or None)
+    return Results(results, bool(wiring.memories), float64)
+
+
+def _renamed(outputs: Tensors, names: Sequence[str]) -> Tensors:
+    unnamed = list(outputs) == [f"output_{at}" for at in range(len(outputs))]
+    return dict(zip(names, outputs.values(), strict=False)) if unnamed and len(names) >= len(outputs) else outputs

@@ -1,0 +1,80 @@
+"""Writes the nodes that go around a model. It uses only operators whose form has not changed since opset 8."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from interlock.artifacts.errors import BadCandidate
+from interlock.artifacts.export.graph import nodes, prune
+
+DEFAULT_OPSET = 13
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = onnx.GraphProto(name="model")
+        self.opsets: dict[str, int] = {}
+        self.ir_version = 4
+
+    def input(self, name: str, batch: int | str, width: int) -> str:
+        self.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [batch, width]))
+        return name
+
+    def output(self, name: str, source: str, batch: int | str, width: int) -> None:
+        self.graph.node.append(helper.make_node("Identity", [source], [name]))
+        self.graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [batch, width]))
+
+    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{kind.lower()}_{len(self.graph.node)}"
+        self.graph.node.append(helper.make_node(kind, inputs, [name], **attributes))
+        return name
+
+    def constant(self, values: ArrayLike, dtype: type = np.float32) -> str:
+        name = f"constant_{len(self.graph.initializer)}"
+        self.graph.initializer.append(numpy_helper.from_array(np.asarray(values, dtype=dtype), name))
+        return name
+
+    def reshape(self, tensor: str, shape: Sequence[int]) -> str:
+        return self.op("Reshape", tensor, self.constant(shape, np.int64))
+
+    def columns(self, tensor: str, picks: Sequence[int], width: int) -> str:
+        unchanged = list(picks) == list(range(width))
+        return tensor if unchanged else self.op("Gather", tensor, self.constant(picks, np.int64), axis=1)
+
+    def side_by_side(self, tensors: Sequence[str]) -> str:
+        return tensors[0] if len(tensors) == 1 else self.op("Concat", *tensors, axis=1)
+
+    def cast(self, tensor: str, dtype: str) -> str:
+        return self.op("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def fold(self, kind: str, tensors: Sequence[str]) -> str:
+        return reduce(lambda left, right: self.op(kind, left, right), tensors)
+
+    def mean(self, tensors: Sequence[str]) -> str:
+        return self.op("Div", self.fold("Add", tensors), self.constant(len(tensors)))
+
+    def include(self, model: ModelProto, prefix: str, feeds: dict[str, str]) -> None:
+        """Each of the model's tensors is then `prefix` and its name."""
+        used = {node.domain for node in nodes(model)} | {"", "ai.onnx"}
+        for entry in (entry for entry in model.opset_import if entry.domain in used):
+            domain = "" if entry.domain == "ai.onnx" else entry.domain
+            if self.opsets.setdefault(domain, entry.version) != entry.version:
+                raise BadCandidate("export.ensemble", "the members of an ensemble must have the same opset")
+        self.ir_version = max(self.ir_version, model.ir_version)
+        graph = onnx.compose.add_prefix_graph(model.graph, prefix)
+        self.graph.node.extend(helper.make_node("Identity", [fed], [prefix + name]) for name, fed in feeds.items())
+        self.graph.node.extend(graph.node)
+        self.graph.initializer.extend(graph.initializer)
+        self.graph.sparse_initializer.extend(graph.sparse_initializer)
+
+    def model(self) -> ModelProto:
+        prune(self.graph)
+        opsets = [helper.make_opsetid(*entry) for entry in ({"": DEFAULT_OPSET} | self.opsets).items()]
+        return helper.make_model(
+            self.graph, opset_imports=opsets, ir_version=self.ir_version, producer_name="interlock"
+        )

@@ -1,0 +1,57 @@
+"""Parity: the edge file gives what the offline model gives, on typical rows, corners and the whole range."""
+
+from pydantic import Field
+
+from interlock.gates.case import Case, GatePolicy
+from interlock.gates.result import Check, Findings
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 5e-2}
+
+_PLACES = {"typical": "typical rows", "corners": "corners and faces", "range": "the whole range"}
+
+
+class Policy(GatePolicy):
+    tolerance: float | None = Field(
+        None, gt=0, lt=1, description="As a share of the output's magnitude. Default: by the slot's edge.precision."
+    )
+    rows: int = Field(1024, ge=64, le=100_000, description="Probes of each of the three kinds.")
+
+
+def judge(case: Case, policy: Policy) -> Findings:
+    from interlock.gates.parity_compare import compare
+
+    limit = policy.tolerance or TOLERANCES[case.slot.edge.precision]
+    found = compare(case, policy.rows, limit)
+    against, checks = found.against, []
+    for place, gap in found.places.items():
+        message = f"on {_PLACES[place]} the edge file is within {gap.share:.2g} of {against}"
+        if gap.share > limit:
+            message = (
+                f"on {_PLACES[place]}, {gap.describe(against)}: {gap.share:.2g} of its magnitude, and the tolerance is "
+                f"{limit:g} ({gap.enough:.2g} would have passed); {gap.rows} of {gap.of} rows differ. {found.advice}"
+            )
+        code = "parity.precision" if found.float64 and gap.share > limit else f"parity.{place}"
+        checks.append(Check(code, gap.share <= limit, message, gap.share, limit, gap.subject))
+    for size, gap in found.batches.items():
+        message = f"in batches of {size}, both models give each row what they give it alone, to within {gap.share:.2g}"
+        if gap.share > limit:
+            message = (
+                f"a row's result depends on its batch: {gap.describe('the row alone')} in a batch of {size} "
+                f"({gap.enough:.2g} would have passed). A controller runs one row at a time; look for a mean, a "
+                "maximum or a branch taken over the whole batch"
+            )
+        checks.append(Check("parity.batch", gap.share <= limit, message, gap.share, limit, f"{size} rows"))
+    lost = found.non_finite
+    message = "both models are finite on the same rows"
+    if lost.rows:
+        message = f"on {lost.rows} of {lost.of} rows only one model is finite: {lost.describe(against)}. {found.advice}"
+    checks.append(Check("parity.non_finite", not lost.rows, message, lost.rows, 0))
+    evidence = {
+        "against": against,
+        "tolerance": limit,
+        "rows": lost.of,
+        "sequence_steps": found.steps,
+        "batch_sizes": [1, *found.batches],
+        "would_pass": max(gap.enough for gap in (*found.places.values(), *found.batches.values())),
+    }
+    return Findings(checks, evidence, found.note)

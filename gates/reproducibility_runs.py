@@ -1,0 +1,163 @@
+"""Runs a recipe again, and once more on shuffled labels, and compares what the models say.
+
+Offline model is compared with offline model, since parity has tied the edge file to that.
+"""
+
+import ast
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from interlock.artifacts import probes
+from interlock.artifacts.candidate import Candidate
+from interlock.artifacts.errors import BadCandidate
+from interlock.artifacts.export.behaviour import observe
+from interlock.artifacts.export.offline import Pass
+from interlock.artifacts.export.pipeline import disk_faults
+from interlock.artifacts.export.recipe import require_recipe, run_recipe
+from interlock.artifacts.export.wiring import Array, Tensors
+from interlock.controller.prediction import ABSTAIN_AT, Prediction
+from interlock.controller.runner import ModelError
+from interlock.controller.signature import Signature
+from interlock.gates.case import Case
+
+if TYPE_CHECKING:
+    from interlock.gates.reproducibility import Policy
+
+TRAINING_ROWS = 1024
+REGIME_ROWS = 512
+SEQUENCE_STEPS = 32
+# With the fork server's own, these put any two strings in each order at least once, but for one pair in eight.
+OTHER_HASH_SEEDS = (1, 2, 3)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """`control` is how far the control run's model moved, and whether it moved towards the shuffled labels."""
+
+    differences: dict[str, float]
+    rows: int
+    hash_seeds: int
+    control: tuple[float, bool] | None = None
+    control_problem: str = ""
+
+
+def rerun(case: Case, policy: "Policy") -> Runs:
+    candidate, signature = case.export.candidate, case.signature
+    require_recipe(candidate)
+    with disk_faults():
+        folder = Path(tempfile.mkdtemp(dir=case.scratch, prefix="tables-"))
+        table = case.data.write_training(folder / "true", candidate.train)
+        training = case.data.training(candidate.train)
+        assert training is not None
+        chosen = np.random.default_rng(0).permutation(len(training.sample.x))[:TRAINING_ROWS]
+        x = np.concatenate([training.sample.x[chosen], probes.uniform(signature.regime, REGIME_ROWS, 21)])
+
+        def says(model: Candidate) -> Tensors:
+            passes, names = [Pass(len(x), 1, SEQUENCE_STEPS)], case.export.formed.outputs
+            try:
+                return observe(model, x, passes, case.slot, case.scratch, "reproducibility", names).passes[0] or {}
+            except (BadCandidate, ModelError) as error:
+                which = "the submitted model" if model is candidate else "the model that the recipe wrote"
+                raise BadCandidate("reproducibility.bad_model", f"{which} cannot be run: {error}") from None
+
+        def rebuilt(table: Path, env: dict[str, str]) -> Tensors:
+            limits = {"seconds": policy.timeout, "memory": policy.memory}
+            return says(run_recipe(candidate, case.slot, table, case.scratch, env=env, **limits))  # type: ignore[arg-type]
+
+        with ThreadPoolExecutor(3) as pool:
+            again = [pool.submit(rebuilt, table, {})]
+            if policy.control:
+                shuffled = case.data.write_training(folder / "altered", candidate.train, altered=True)
+                control = pool.submit(rebuilt, shuffled, {})
+            submitted = says(candidate)
+            differences = _differences(signature, submitted, again[0].result(), len(chosen))
+            if max(differences.values()) <= policy.tolerance and _orders_by_hash(candidate):
+                again += [pool.submit(rebuilt, table, {"PYTHONHASHSEED": str(seed)}) for seed in OTHER_HASH_SEEDS]
+            for run in again[1:]:
+                other = _differences(signature, submitted, run.result(), len(chosen))
+                differences = {subject: max(share, other[subject]) for subject, share in differences.items()}
+            if not policy.control:
+                return Runs(differences, len(x), len(again))
+            try:
+                moved = _control(case, submitted, control.result(), training.sample.y[chosen], policy.tolerance)
+            except BadCandidate as error:
+                return Runs(differences, len(x), len(again), control_problem=error.message)
+            return Runs(differences, len(x), len(again), moved)
+
+
+def _columns(signature: Signature, roles: Tensors) -> dict[str, Array]:
+    """What a controller acts on, by subject."""
+    prediction, columns = Prediction(roles), {}
+    if prediction.probabilities is not None:
+        columns[signature.output_names[0]] = prediction.probabilities
+    for role, prefix in (("value", ""), ("sigma", "sigma of ")):
+        if role in roles:
+            columns |= {prefix + name: roles[role][:, [at]] for at, name in enumerate(signature.output_names)}
+    if "confidence" in roles:
+        columns["confidence"] = roles["confidence"]
+    if "abstain" in roles:
+        columns["abstain"] = ~(roles["abstain"] < ABSTAIN_AT)
+    return {subject: table.astype(np.float64) for subject, table in columns.items()}
+
+
+def _differences(signature: Signature, submitted: Tensors, rebuilt: Tensors, seen: int) -> dict[str, float]:
+    """Per subject, the larger of the shares on the `seen` training rows and on the rest, which fill the regime."""
+    ours, theirs = _columns(signature, submitted), _columns(signature, rebuilt)
+    if ours.keys() != theirs.keys():
+        raise BadCandidate("reproducibility.bad_model", "the model that the recipe wrote has other outputs")
+    return {
+        subject: max(_share(subject, table[rows], theirs[subject][rows]) for rows in (slice(seen), slice(seen, None)))
+        for subject, table in ours.items()
+    }
+
+
+def _share(subject: str, ours: Array, theirs: Array) -> float:
+    finite = np.isfinite(ours).all(axis=1)
+    if (finite != np.isfinite(theirs).all(axis=1)).any() or not finite.any():
+        return float("inf")
+    ours, theirs = ours[finite], theirs[finite]
+    if subject == "abstain":
+        return float((ours != theirs).mean())
+    size = np.sqrt(np.mean(ours**2))
+    # A sigma may be constant and still be right, so it is measured against its own size.
+    spread = size if subject.startswith("sigma of ") or subject == "confidence" else np.sqrt(ours.var(axis=0).mean())
+    return float(np.sqrt(np.mean((ours - theirs) ** 2)) / max(spread, 1e-4 * size, 1e-30))
+
+
+def _control(case: Case, submitted: Tensors, control: Tensors, labels: Array, limit: float) -> tuple[float, bool]:
+    """Shuffled labels are independent of the inputs, so the expected loss on them needs only their distribution."""
+    signature, seen = case.signature, len(labels)
+    ours, theirs = _columns(signature, submitted), _columns(signature, control)
+    if signature.task == "classification":
+        centres = [np.bincount(labels[:, 0].astype(int), minlength=len(signature.outputs[0].classes)) / seen]
+    else:
+        centres = list(labels.mean(axis=0))
+    moves, ratios = [], []
+    for name, centre in zip(signature.output_names, centres, strict=True):
+        before, after = ours[name][:seen], theirs[name][:seen]
+        moves.append(_share(name, before, after))
+        ratios.append(np.sqrt(np.mean((after - centre) ** 2) / max(np.mean((before - centre) ** 2), 1e-60)))
+    return max(moves), any(move > limit and ratio < 1 - limit for move, ratio in zip(moves, ratios, strict=True))
+
+
+def _orders_by_hash(candidate: Candidate) -> bool:
+    """The recipe makes a set that it does not at once sort, count or search, so its order may matter."""
+    for path in candidate.folder.rglob("*.py"):
+        with suppress(SyntaxError, ValueError, RecursionError, MemoryError, OSError):
+            for parent in ast.walk(ast.parse(path.read_bytes() if path.stat().st_size < 1 << 20 else "")):
+                if isinstance(parent, ast.Compare) or _called(parent) in ("sorted", "len"):
+                    continue
+                for node in ast.iter_child_nodes(parent):
+                    if isinstance(node, ast.Set | ast.SetComp) or _called(node) in ("set", "frozenset"):
+                        return True
+    return False
+
+
+def _called(node: ast.AST) -> str:
+    return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
