@@ -135,7 +135,7 @@ async def _follow(service: Service, name: str, step: Callable[[], Awaitable[bool
     async def timed() -> float:
         return 0 if await step() else _LOOK_AGAIN
 
-    await service._repeat(name, timed, recorded)
+    await service.repeat(name, timed, recorded)
 
 
 async def _reload_on(hang_up: asyncio.Event, service: Service) -> None:

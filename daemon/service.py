@@ -98,12 +98,12 @@ class Service:
     async def run(self) -> None:
         """Until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._repeat("cycle", self._cycle, self._work))
-            tasks.create_task(self._repeat("intake", self._take_in, self._files))
-            tasks.create_task(self._repeat("trials", self._observe, self._traffic))
-            tasks.create_task(self._repeat("config", self._watch_config, asyncio.Event()))
+            tasks.create_task(self.repeat("cycle", self._cycle, self._work))
+            tasks.create_task(self.repeat("intake", self._take_in, self._files))
+            tasks.create_task(self.repeat("trials", self._observe, self._traffic))
+            tasks.create_task(self.repeat("config", self._watch_config, asyncio.Event()))
             await asyncio.sleep(min(_FIRST_SWEEP, self.site.retention))
-            tasks.create_task(self._repeat("retention", self._retain, asyncio.Event()))
+            tasks.create_task(self.repeat("retention", self._retain, asyncio.Event()))
 
     async def close(self) -> None:
         await asyncio.gather(self.judges.stop(), self.trials.stop())
@@ -112,7 +112,7 @@ class Service:
             self.notes.save()
         self.ledger.close()
 
-    async def _repeat(self, name: str, step: Callable[[], Awaitable[float]], wake: asyncio.Event) -> None:
+    async def repeat(self, name: str, step: Callable[[], Awaitable[float]], wake: asyncio.Event) -> None:
         """`step` says how long it can wait. Whatever goes wrong in it, the loop goes on."""
         while True:
             wake.clear()

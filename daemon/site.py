@@ -24,7 +24,7 @@ class Tls(Schema):
 
 
 class Webhook(Schema):
-    url: str = Field(pattern=r"^https?://\S+$", description="Gets a POST for each change of state.")
+    url: str = Field(pattern=r"^https?://[^\s/@]+(/\S*)?$", description="Gets a POST for each change of state.")
     secret: RelativePath = Field(description="A file with the key that signs each POST.")
 
 
