@@ -104,6 +104,7 @@ class Manifest(Schema):
     state: tuple[StateTensor, ...] = ()
     input_scaling: Scaling | File | None = Field(None, description="Offset and scale, or a file that holds them.")
     output_scaling: Scaling | File | None = None
+    guard: File | None = Field(None, description="Written by `interlock guard`. Export builds it into the ONNX file.")
     recipe: Annotated[tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...], BeforeValidator(_words)] = Field(
         (), description="The command that writes `model` again."
     )
@@ -189,7 +190,7 @@ def _read_manifest(path: Path) -> Manifest:
 
 def _needed(candidate: Candidate) -> Iterator[tuple[str, str]]:
     manifest = candidate.manifest
-    for key in ("model", "seeds", "edge", "train", "input_scaling", "output_scaling"):
+    for key in ("model", "seeds", "edge", "train", "input_scaling", "output_scaling", "guard"):
         names = _listed(getattr(manifest, key))
         yield from ((key, name) for name in (names if isinstance(names, list | tuple) else ()))
     if len(manifest.recipe) > 1 and re.fullmatch(r"[\w-][\w/-]{0,200}\.(py|sh)", manifest.recipe[1]):

@@ -20,6 +20,8 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # counted with aliases expanded
 
+FILL_IN = "FILL_IN"  # marks what `interlock init` cannot know
+
 Key = tuple[str | int, ...]
 
 
@@ -154,6 +156,8 @@ class Document:
             return (*key, *(cause.key if isinstance(cause, BadKey) else ())), str(cause)
         if details["type"] == "missing":
             return key, "is needed"
+        if details["input"] == FILL_IN:
+            return key, "is yours to fill in, as [low, high], from the data sheet of the sensor or the hardware"
         if details["input"] is None:
             return key, "has no value; give one, or remove the key"
         if details["type"] == "float_parsing":

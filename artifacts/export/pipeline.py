@@ -53,6 +53,11 @@ def export_candidate(path: Path, slot: Slot, data: "Dataset | None", scratch: Pa
     with disk_faults():
         scratch.mkdir(parents=True, exist_ok=True)
         candidate = open_candidate(path.absolute(), Path(tempfile.mkdtemp(dir=scratch.absolute(), prefix="export-")))
+    return export_opened(candidate, slot, data, scratch)
+
+
+def export_opened(candidate: Candidate, slot: Slot, data: "Dataset | None", scratch: Path) -> Export:
+    with disk_faults():
         manifest = candidate.manifest
         names = dict.fromkeys((*manifest.model, *manifest.seeds))
         for name in (*names, *filter(None, [manifest.edge])):
@@ -125,7 +130,7 @@ def _export(candidate: Candidate, slot: Slot, scratch: Path) -> Export:
         raise invalid(error) from None
     graph = ModelProto.FromString(model.onnx)
     check_fits(graph, len(model.onnx), slot.edge)
-    changes = list(dict.fromkeys([*notes, *formed.changes]))
+    changes = list(dict.fromkeys([*notes, *formed.changes, *["guard built in"] * bool(manifest.guard)]))
     source = DESCRIPTIONS[kinds[0]] if len(kinds) == 1 else f"an ensemble of {len(kinds)}"
     unchanged = model.onnx == originals[0].content
     summary = (
@@ -157,6 +162,11 @@ def _finish(formed: Formed, candidate: Candidate, slot: Slot) -> Model:
     model = formed.model
     if formed.mixes_rows:  # a controller gives it one row, so the gates must too
         model = Model(model.onnx, replace(model.binding, single_row=True))
+    if candidate.manifest.guard:
+        from interlock.artifacts.guard.graph import guarded  # which imports this package
+        from interlock.artifacts.guard.spec import Guard
+
+        model = guarded(model, Guard.read(candidate.folder / candidate.manifest.guard, slot.signature), slot.signature)
     return model
 
 

@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: interlock
+    type: file
+    allowUiUpdates: false
+    options:
+      path: /usr/local/share/interlock/grafana/dashboards

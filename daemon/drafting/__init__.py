@@ -1,0 +1,1 @@
+"""`interlock init`: a site and a slot, drafted from a table or from a simulator."""

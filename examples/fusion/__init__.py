@@ -1,0 +1,1 @@
+"""Two simulated fusion machines, and the candidates that `interlock demo` trains for them."""
