@@ -58,6 +58,11 @@ class Rows:
         return cls(**{name: np.concatenate([piece.parts[name] for piece in pieces]) for name in pieces[0].parts})
 
     @property
+    def hashes(self) -> NDArray[np.uint64]:
+        """Of each row's inputs and labels."""
+        return _mix(row_hashes(self.x) + _mix(row_hashes(self.y)))
+
+    @property
     def parts(self) -> dict[str, NDArray[Any]]:
         return {name: part for name, part in vars(self).items() if part is not None}
 
@@ -85,7 +90,7 @@ class Table:
         return table
 
     def append(self, rows: Rows) -> None:
-        hashes = _mix(row_hashes(rows.x) + _mix(row_hashes(rows.y)))
+        hashes = rows.hashes
         places = np.arange(len(self), len(self) + len(rows), dtype=np.uint64)
         if rows.groups is not None:
             places += _mix(np.ascontiguousarray(rows.groups).view(np.uint64))

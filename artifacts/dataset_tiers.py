@@ -34,45 +34,51 @@ def leaks(held: Table, seen: Table, slot: Slot) -> list[Leak]:
 
 
 def _copies(held: Table, seen: Table) -> Iterator[Leak]:
-    x = held.sample.x
+    """By whole rows, which tells most where inputs recur; by inputs alone; and by inputs that nearly agree."""
+    sample, x = held.sample, held.sample.x
     centre, step = x.mean(axis=0, dtype=np.float64), np.maximum(x.std(axis=0, dtype=np.float64) * NEAR_COPY, 1e-30)
 
-    def coarse(rows: NDArray[np.float32]) -> Hashes:
+    def coarse(rows: Rows) -> Hashes:
         with np.errstate(over="ignore"):
-            return row_hashes(np.rint((rows - centre) / step).astype(np.float32))
+            return row_hashes(np.rint((rows.x - centre) / step).astype(np.float32))
 
-    for key, how in ((row_hashes, "are also in"), (coarse, "are, but for rounding, also in")):
-        shared, allowed = _unexplained(x, seen, key)
+    keys: dict[str, Callable[[Rows], Hashes]] = {
+        "are also in": lambda rows: rows.hashes,
+        "have the inputs of a row of": lambda rows: row_hashes(rows.x),
+        "have, but for rounding, the inputs of a row of": coarse,
+    }
+    for how, key in keys.items():
+        shared, allowed = _unexplained(sample, seen, key)
         if shared > allowed:
             yield Leak(
                 shared,
                 allowed,
-                f"{shared:,} of {len(x):,} rows checked in {held.name} {how} {seen.name}, where steady operation "
-                f"explains {allowed:,}; remove them from one of the two",
+                f"{shared:,} of {len(sample):,} rows checked in {held.name} {how} {seen.name}, where steady operation "
+                f"explains {allowed:,}; remove the overlap from one of the two",
             )
 
 
-def _unexplained(x: NDArray[np.float32], seen: Table, key: Callable[[NDArray[np.float32]], Hashes]) -> tuple[int, int]:
+def _unexplained(held: Rows, seen: Table, key: Callable[[Rows], Hashes]) -> tuple[int, int]:
     """Of the held-out rows that do not recur in their own table: how many are in `seen`, and how many may be.
 
     A steady plant repeats its readings. If n held-out rows hold d readings exactly twice, then m other rows from the
     same plant are expected to share at most 2 d m / n of the readings held once (Good and Turing's argument). The
     count d comes from the held-out side, so repeating rows in a training table excuses nothing.
     """
-    readings, counts = np.unique(key(x), return_counts=True)
+    readings, counts = np.unique(key(held), return_counts=True)
     rare = readings[counts == counts.min()]
     shared = np.zeros(len(rare), dtype=np.bool_)
     repeats = False
     for rows, _ in seen.chunks():
-        hashes = np.sort(key(rows.x))
+        hashes = np.sort(key(rows))
         repeats = repeats or bool((hashes[1:] == hashes[:-1]).any())
         places = np.minimum(np.searchsorted(rare, hashes), len(rare) - 1)
         shared[places[rare[places] == hashes]] = True
     twice = int((counts == 2 * counts.min()).sum()) + repeats
-    expected = 2 * (twice + 3 * math.sqrt(twice)) * min(len(seen) / len(x), MAX_SIZE_RATIO)
+    expected = 2 * (twice + 3 * math.sqrt(twice)) * min(len(seen) / len(held), MAX_SIZE_RATIO)
     if twice <= 1:  # next to no sign of steady operation, whatever the other table's size
-        expected = min(expected, 0.02 * len(x))
-    return int(shared.sum()), int(expected + HARMLESS_SHARE * len(x))
+        expected = min(expected, 0.02 * len(held))
+    return int(shared.sum()), int(expected + HARMLESS_SHARE * len(held))
 
 
 def _close_in_time(held: Table, seen: Table, slot: Slot) -> Leak | None:

@@ -71,10 +71,10 @@ class TableFile:
         cells, count = Cells(self.layout), 0
         numeric = {name: column for name, column in self.found.items() if name not in self.kinds}
         with self._explained():
+            self._limit(self.source.declared_rows(columns) * len(columns))
             for arrays in self.source.batches(columns, set(numeric.values())) if columns else ():
                 count += len(arrays) * len(arrays[0])
-                if count > self.max_cells:
-                    raise BadTable(f"has more than {self.max_cells:,} cells")
+                self._limit(count)
                 raw = dict(zip(columns, arrays, strict=True))
                 values = cells.numbers({name: raw[column] for name, column in numeric.items()})
                 for name in self.found.keys() - numeric.keys():
@@ -85,6 +85,10 @@ class TableFile:
                         values[name] = cells.seconds(name, array) if kind == "time" else label_codes(array)
                 if len(arrays[0]):
                     yield {name: values[name] for name in self.found}, raw
+
+    def _limit(self, cells: int) -> None:
+        if cells > self.max_cells:
+            raise BadTable(f"has more than {self.max_cells:,} cells, which is the limit")
 
     def _open(self, wanted: Sequence[str]) -> Source:
         self.path.stat()

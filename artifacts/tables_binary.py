@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from interlock.artifacts.tables_source import BATCH_CELLS, MAX_CELLS, MAX_COLUMNS, MAX_UNPACKED_BYTES, BadTable
+from interlock.artifacts.tables_source import BATCH_CELLS, MAX_COLUMNS, MAX_UNPACKED_BYTES, BadTable
 
 
 class _Vectors:
@@ -37,8 +37,7 @@ class ParquetSource(_Vectors):
         self.path = path
         with self._open() as file:
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-            if file.metadata.num_rows * len(file.schema_arrow) > MAX_CELLS:
-                raise BadTable(f"has more than {MAX_CELLS:,} cells")
+            self.rows = int(file.metadata.num_rows)
             if any(group.total_byte_size > MAX_UNPACKED_BYTES for group in groups):
                 raise BadTable(f"has a row group of more than {MAX_UNPACKED_BYTES >> 30} GiB; write smaller ones")
             for field in file.schema_arrow:
@@ -47,6 +46,9 @@ class ParquetSource(_Vectors):
                     first = next(file.iter_batches(64, columns=[field.name]), None)
                     width = first and pc.max(pc.list_value_length(first[0])).as_py()
                 self._declare(field.name, width or None)
+
+    def declared_rows(self, columns: Sequence[int]) -> int:
+        return self.rows
 
     def _open(self) -> pq.ParquetFile:
         return pq.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
@@ -80,14 +82,15 @@ class NpzSource(_Vectors):
                 else:
                     self._declare(key, math.prod(shape[1:]) if math.prod(shape[1:]) != 1 else None)
 
+    def declared_rows(self, columns: Sequence[int]) -> int:
+        return max((self.lengths[self.places[column][0]] for column in columns), default=0)
+
     def batches(self, columns: Sequence[int], numeric: Collection[int]) -> Iterator[list[pa.Array]]:
         places = [self.places[column] for column in columns]
         keys = list(dict.fromkeys(key for key, _ in places))
         lengths = {self.lengths[key] for key in keys}
         if len(lengths) > 1:
             raise BadTable(f"has arrays of different lengths: {', '.join(f'{k} {self.lengths[k]}' for k in keys[:8])}")
-        if max(lengths) * len(columns) > MAX_CELLS:
-            raise BadTable(f"has more than {MAX_CELLS:,} cells")
         with zipfile.ZipFile(self.path) as archive, ExitStack() as stack:
             rows = BATCH_CELLS // len(self.names) + 1
             readers = [_slices(stack.enter_context(archive.open(f"{key}.npy")), key, rows) for key in keys]

@@ -31,7 +31,7 @@ class Cells:
         self.markers = np.array([mark for mark in map(_number, layout.missing.values) if mark is not None], np.float32)
 
     def numbers(self, columns: dict[str, pa.Array]) -> dict[str, Doubles]:
-        texts = {name: _tidy(array) for name, array in columns.items() if not _is_numeric(array.type)}
+        texts = {name: _minus_first(_tidy(array)) for name, array in columns.items() if not _is_numeric(array.type)}
         if not self.stated:
             self._settle_decimal(texts)
         found = {name: self._parse(texts[name]) if name in texts else _doubles(columns[name]) for name in columns}
@@ -177,6 +177,13 @@ def _tidy(array: pa.Array) -> pa.Array:
     if not pc.all(pc.string_is_ascii(text)).as_py():
         text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "\u2212", "-")
     return text
+
+
+def _minus_first(text: pa.Array) -> pa.Array:
+    """Spreadsheets also write -1.5 as (1.5) and as 1.5-."""
+    if not pc.any(pc.or_(pc.ends_with(text, ")"), pc.ends_with(text, "-"))).as_py():
+        return text
+    return pc.replace_substring_regex(text, r"^(?:\(([\d.,]+)\)|([\d.,]+)-)$", r"-\1\2")
 
 
 def _since_1970(array: pa.Array) -> Doubles:

@@ -23,6 +23,9 @@ class BadTable(InterlockError):
 class Source(Protocol):
     names: Sequence[str]
 
+    def declared_rows(self, columns: Sequence[int]) -> int:
+        """As far as the file says without being read through; else 0."""
+
     def batches(self, columns: Sequence[int], numeric: Collection[int]) -> Iterator[list[pa.Array]]:
         """The chosen columns, some rows at a time. `numeric` ones come as numbers or, failing that, as text."""
 

@@ -17,8 +17,12 @@ from interlock.artifacts.tables_source import MAX_LINE, BadTable, folded, withou
 SEPARATORS = ("\t", ";", ",", "|", " ")  # a space stands for any run of blanks
 HEAD_LINES = 100
 BLOCK_CHARACTERS = 4 << 20
+FOOT_CHARACTERS = 1 << 16
 
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_TOTALS = re.compile(
+    r'(?:(?:^|\n)"?(?:grand total|totals?|sum|mean|average):?"?[,;\t| ].*)+(?=[\s,;]*\Z)', re.IGNORECASE
+)
 _EMPTY_ROW = re.compile(r'^(?:[ \t,;|"]*|#[^,;\t|\n]*)\n', re.MULTILINE)
 
 
@@ -41,6 +45,9 @@ class TextSource:
             for separator in SEPARATORS
         }
         self.separator, self.skip, self.names = _find_header(rows, {folded(name) for name in wanted}, layout.columns)
+
+    def declared_rows(self, columns: Sequence[int]) -> int:
+        return 0
 
     def batches(self, columns: Sequence[int], numeric: Collection[int]) -> Iterator[list[pa.Array]]:
         with self._open() as file:
@@ -102,13 +109,16 @@ def _line(file: TextIO) -> str:
 
 
 def _block(file: TextIO) -> str:
-    """Whole rows: a quoted cell may hold line ends."""
+    """Whole rows, though a quoted cell may hold line ends. A spreadsheet's totals at the foot are no readings."""
     parts = [file.read(BLOCK_CHARACTERS), _line(file)]
     quotes = sum(part.count('"') for part in parts if '"' in part)
     while quotes % 2 and len(parts) < HEAD_LINES and (line := _line(file)):
         parts.append(line)
         quotes += line.count('"')
     block = "".join(parts).removesuffix("\x1a")
+    if totals := _TOTALS.search(block, max(0, len(block) - FOOT_CHARACTERS)):
+        rest = file.read(FOOT_CHARACTERS) + _line(file)
+        block = block + rest if _EMPTY_ROW.sub("", rest) else block[: totals.start()]
     return block if not block or block.endswith("\n") else block + "\n"
 
 
@@ -126,11 +136,11 @@ def _find_header(
     def matches(cells: list[str]) -> int:
         return len(wanted & {folded(name) for cell in cells for name in (cell, without_unit(cell))})
 
-    def merit(place: tuple[str, int]) -> tuple[int, bool, bool, int, int]:
+    def merit(place: tuple[str, int]) -> tuple[int, ...]:
         cells = rows[place[0]][place[1]]
         words = {cell for cell in cells if cell and not _NUMBER.fullmatch(cell)}
-        fits = len(cells) == widths[place[0]] > 1
-        return matches(cells), fits and bool(words), place[0] != " ", len(words), -place[1]
+        fits, followed = len(cells) == widths[place[0]] > 1, place[1] + 1 in rows[place[0]]
+        return matches(cells), fits and bool(words), place[0] != " ", len(words), followed, -place[1]
 
     separator, number = max(((separator, number) for separator in rows for number in rows[separator]), key=merit)
     names = rows[separator][number]

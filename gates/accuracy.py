@@ -14,6 +14,7 @@ from interlock.gates.case import Case
 from interlock.gates.holdout import HoldoutPolicy, census, holdout_of, obstacles, per_output, rows_needed
 from interlock.gates.result import Check, Findings
 from interlock.gates.statistics.blocks import Blocks
+from interlock.gates.statistics.proportion import trials_needed
 
 ROUNDING = 1e-4  # of the score: the same weights, exported again, are no worse
 
@@ -26,6 +27,7 @@ class Policy(HoldoutPolicy):
     )
     max_error_rate: Rate | None = Field(None, description="Classification: the limit on the share of wrong classes.")
     min_accuracy: Rate | None = Field(None, description="Classification: the same limit, as the share of right ones.")
+    min_recall: Rate | None = Field(None, description="Classification: the share of each class that must be found.")
     confidence: float = Field(0.99, ge=0.8, le=0.999, description="Of each one-sided bound.")
     margin: float = Field(0.05, ge=0, le=1, description="The share by which an output's RMSE may exceed a baseline's.")
     error_rate_margin: float = Field(0.02, ge=0, le=1, description="What a classifier may add to a baseline's rate.")
@@ -78,7 +80,9 @@ def judge(case: Case, policy: Policy) -> Findings:
     signature, table, rows = case.signature, holdout_of(case), census(case).rows
     copied = [policy.trivial.get(name) for name in signature.output_names]
     columns = [signature.input_names.index(name) if name else None for name in copied]
-    measured = measure(case, list(policy.slices.values()), columns)
+    output = signature.outputs[0]
+    classes = [f"{at} <= `{output.name}` <= {at}" for at in range(len(output.classes)) if policy.min_recall]
+    measured = measure(case, [*policy.slices.values(), *classes], columns)
     if measured.not_finite:
         message = f"the prediction is NaN or infinite on {measured.not_finite:,} of {rows:,} rows inside the regime"
         return Findings([Check("accuracy.not_finite", False, message, measured.not_finite, 0)])
@@ -90,6 +94,7 @@ def judge(case: Case, policy: Policy) -> Findings:
         Check("accuracy.evidence", True, summary, rows, policy.min_rows),
         *_own_table_is_apart(case),
         *_under_the_limit(case, policy, measured.whole),
+        *_finds_each_class(case, policy, measured.slices[len(policy.slices) :]),
         *_beats_trivial(case, policy, measured),
         *_no_worse(case, policy, measured),
     ]
@@ -123,6 +128,21 @@ def _under_the_limit(case: Case, policy: Policy, losses: Losses) -> Iterator[Che
         yield Check(code, passed, message, error.high, limit, output.name)
 
 
+def _finds_each_class(case: Case, policy: Policy, classes: list[Losses]) -> Iterator[Check]:
+    limit = policy.min_recall or 0.0
+    for name, losses in zip(case.signature.outputs[0].classes, classes, strict=False):
+        missed, rows = losses.error(CANDIDATE, 0, policy.confidence), int(losses.counts.sum())
+        needed = trials_needed(1 - limit, policy.confidence)
+        if rows < needed and 1 - missed.low >= limit:
+            message = f"not enough evidence: the class {name!r} has {rows} rows, and {needed} are needed"
+            yield Check.unjudged("accuracy.evidence", message, rows, needed)
+            continue
+        bound = 1 - missed.high
+        message = f"{name}: recall {1 - missed.value:.1%} ({_percent(policy)} bound {bound:.1%}) against {limit:.1%}"
+        advice = "" if bound >= limit else "; give this class more weight in training"
+        yield Check("accuracy.recall", bound >= limit, message + advice, bound, limit, name)
+
+
 def _beats_trivial(case: Case, policy: Policy, measured: Measured) -> Iterator[Check]:
     losses = measured.whole
     if not measured.spread.any():
@@ -135,10 +155,9 @@ def _beats_trivial(case: Case, policy: Policy, measured: Measured) -> Iterator[C
         bound = losses.excess(TRIVIAL, index, 0.0, policy.confidence)[1]
         constant = "always giving the commonest class" if losses.classifier else "always giving the mean"
         rival = f"copying {policy.trivial[name]}" if name in policy.trivial else constant
-        message = (
-            f"{name}: the error {losses.errors(CANDIDATE)[index]:.4g} {'beats' if bound < 0 else 'is not shown to beat'}"
-            f" the {losses.errors(TRIVIAL)[index]:.4g} of {rival}"
-        )
+        mine, theirs = losses.errors(CANDIDATE)[index], losses.errors(TRIVIAL)[index]
+        verdict = "beats" if bound < 0 else "is not shown to beat"
+        message = f"{name}: the error {mine:.4g} {verdict} the {theirs:.4g} of {rival}"
         advice = "" if bound < 0 else "; check that the model was trained, and on these columns in this order"
         yield Check("accuracy.trivial", bound < 0, message + advice, bound, 0.0, name)
 
@@ -153,7 +172,7 @@ def _no_worse(case: Case, policy: Policy, measured: Measured) -> Iterator[Check]
         return
     margin = policy.error_rate_margin if measured.whole.classifier else policy.margin
     parts = [("", measured.whole, margin)]
-    for name, losses in zip(policy.slices, measured.slices, strict=True):
+    for name, losses in zip(policy.slices, measured.slices, strict=False):
         blocks = losses.blocks(CANDIDATE, 0)
         if blocks.rows >= policy.min_slice_rows and len(blocks) >= policy.min_groups:
             parts.append((name, losses, margin * policy.slice_margin_factor))
@@ -226,7 +245,7 @@ def _evidence(case: Case, policy: Policy, measured: Measured) -> dict[str, Any]:
             for index, (output, limit) in enumerate(zip(case.signature.outputs, policy.limits(case.slot), strict=True))
         ]
 
-    slices = zip(policy.slices, measured.slices, strict=True)
+    slices = zip(policy.slices, measured.slices, strict=False)
     return {
         "score": _score(case, measured, CANDIDATE),
         "baseline_scores": {role: _score(case, measured, predictor) for predictor, role in roles.items()},

@@ -12,9 +12,10 @@ from interlock.gates.calibration_curves import (
     Acting,
     Confidences,
     Intervals,
+    Region,
+    extreme_regions,
     measure_confidences,
     measure_intervals,
-    weakest_regions,
 )
 from interlock.gates.case import Case
 from interlock.gates.holdout import GUARD, HoldoutPolicy, obstacles, rows_needed
@@ -22,7 +23,8 @@ from interlock.gates.result import Check, Findings
 from interlock.gates.statistics.blocks import Blocks, Estimate
 
 MIN_BIN_ROWS = 30
-REGION_LEVEL = 0.9
+WIDE, NARROW = 0.9, 0.5  # the levels that are tested in each region
+CENTRE = 0.8
 # Regions and confidence bins are many and can be small, so one fails only when it is shown to be wrong, this surely.
 SURELY = 0.999
 
@@ -36,6 +38,12 @@ class Policy(HoldoutPolicy):
     )
     tolerance: Fraction = Field(0.10, description="How far coverage may lie from nominal, on either side.")
     bin_tolerance: Fraction = Field(0.20, description="The same, in each bin of sigma or confidence.")
+    centre_allowance: float = Field(
+        0.10,
+        ge=0,
+        lt=1,
+        description="Extra room above nominal at levels under 0.8, where heavy tails crowd the centre.",
+    )
     sigma_bins: int = Field(3, ge=1, le=20, description="Bins of sigma, each with an equal share of the rows.")
     max_crps_ratio: float = Field(1.1, ge=1, description="The limit on the CRPS, over that of a constant sigma.")
     bins: int = Field(15, ge=1, le=100, description="Classification: bins of confidence, of equal width.")
@@ -65,37 +73,43 @@ def judge(case: Case, policy: Policy) -> Findings:
 
 @dataclass(frozen=True)
 class _Point:
-    """One point of a reliability curve."""
+    """One point of a reliability curve. `allowance` is coverage above nominal that does not count against it."""
 
     nominal: float
     observed: Estimate
     rows: int
     where: str = ""
+    allowance: float = 0.0
+
+    @property
+    def reach(self) -> float:
+        return self.observed.value - self.observed.low
 
     @property
     def gap(self) -> float:
-        return abs(self.observed.value - self.nominal)
+        return max(self.nominal - self.observed.value, self.observed.value - self.nominal - self.allowance)
 
     @property
     def bound(self) -> float:
-        return max(self.observed.high - self.nominal, self.nominal - self.observed.low)
+        """Too little coverage is the danger, and is judged by its bound. Too much is judged as it was seen."""
+        return max(self.nominal - self.observed.low, self.gap, 0.0)
 
     @property
     def least_gap(self) -> float:
-        return max(self.observed.low - self.nominal, self.nominal - self.observed.high, 0.0)
+        return max(self.observed.low - self.nominal - self.allowance, self.nominal - self.observed.high, 0.0)
 
     def only_thin(self, tolerance: float) -> bool:
         """The interval is too wide for the band, and the point is in the band or could be on the diagonal."""
-        return self.bound - self.gap > tolerance / 2 and (self.gap <= tolerance or not self.least_gap)
+        return self.reach > tolerance / 2 and (self.gap <= tolerance or not self.least_gap)
 
     def to_json(self) -> dict[str, Any]:
-        return {"nominal": self.nominal, **self.observed.to_json(), "rows": self.rows}
+        return {"nominal": self.nominal, **self.observed.to_json(), "rows": self.rows, "allowance": self.allowance}
 
 
 def _regressor(acting: Acting, policy: Policy) -> Findings:
     checks, outputs = [], []
     measured = measure_intervals(acting, policy.levels, policy.sigma_bins)
-    regions = weakest_regions(acting, REGION_LEVEL)
+    regions = extreme_regions(acting, WIDE, NARROW)
     for name, intervals, region in zip(acting.case.signature.output_names, measured, regions, strict=True):
         curve = _curve(acting, policy, intervals.inside.sum(axis=1), intervals.counts.sum(axis=1), "")
         filled = np.flatnonzero(intervals.counts.sum(axis=0) >= MIN_BIN_ROWS)
@@ -110,7 +124,7 @@ def _regressor(acting: Acting, policy: Policy) -> Findings:
             points = [point for each in bins for point in each]
             mend = f"sigma must follow the size of the errors; {GUARD} a calibrated one"
             checks.append(_in_band("calibration.sigma_bins", name, points, policy.bin_tolerance, mend))
-        checks += [_sharp(acting, policy, name, intervals), *_no_blind_region(policy, name, region)]
+        checks += [_sharp(acting, policy, name, intervals), *_right_in_each_region(policy, name, *region)]
         outputs.append(
             {
                 "name": name,
@@ -130,13 +144,12 @@ def _sigma_bin(rank: int, count: int) -> str:
 def _curve(acting: Acting, policy: Policy, inside: np.ndarray, counts: np.ndarray, where: str) -> list[_Point]:
     blocks = (Blocks.of(sums, counts, acting.grouped) for sums in inside.T)
     return [
-        _Point(level, each.proportion(policy.confidence), each.rows, where)
+        _Point(level, each.proportion(policy.confidence), each.rows, where, policy.centre_allowance * (level < CENTRE))
         for level, each in zip(policy.levels, blocks, strict=True)
     ]
 
 
 def _in_band(code: str, name: str, points: list[_Point], tolerance: float, mend: str) -> Check:
-    """Equivalence, by two one-sided tests: the whole interval of every point lies in the band."""
     worst = max(points, key=lambda point: (point.bound > tolerance and not point.only_thin(tolerance), point.bound))
     seen, passed = worst.observed, worst.bound <= tolerance
     found = (
@@ -144,13 +157,14 @@ def _in_band(code: str, name: str, points: list[_Point], tolerance: float, mend:
         f"(bounds {seen.low:.1%} to {seen.high:.1%})"
     )
     if passed:
-        return Check(code, True, f"{found}; every level is within {tolerance:g}", worst.bound, tolerance, name)
+        return Check(code, True, f"{found}; every level is within its band", worst.bound, tolerance, name)
     if worst.only_thin(tolerance):
-        needed = rows_needed(worst.rows, worst.bound - worst.gap, tolerance / 2)
+        needed = rows_needed(worst.rows, worst.reach, tolerance / 2)
         message = f"not enough evidence: {found}; to tell within {tolerance:g} takes about {needed:,} such rows"
         return Check.unjudged("calibration.evidence", f"{message}, not {worst.rows:,}", worst.rows, needed)
     side = "overconfident" if seen.value < worst.nominal else "underconfident"
-    message = f"{found}, which is {side} by up to {worst.bound:.3f}, over the limit {tolerance:g}; {mend}"
+    band = f"{max(worst.nominal - tolerance, 0):.0%} to {min(worst.nominal + worst.allowance + tolerance, 1):.0%}"
+    message = f"{found}, which is {side}: the band is {band}; {mend}"
     return Check(code, False, message, worst.bound, tolerance, name)
 
 
@@ -165,13 +179,15 @@ def _sharp(acting: Acting, policy: Policy, name: str, intervals: Intervals) -> C
     return Check("calibration.crps", bound <= limit, message, bound, limit, name)
 
 
-def _no_blind_region(policy: Policy, name: str, region: tuple[str, Blocks] | None) -> Iterator[Check]:
-    if region is not None:
-        seen, limit = region[1].proportion(SURELY), round(REGION_LEVEL - policy.bin_tolerance, 12)
-        message = f"{name}: the {REGION_LEVEL:.0%} interval covers least, {seen.value:.1%}, where {region[0]}"
-        if seen.high < limit:
-            message += f", under the limit {limit:.0%}; sigma must grow where the errors do"
-        yield Check("calibration.region", seen.high >= limit, message, seen.high, limit, name)
+def _right_in_each_region(policy: Policy, name: str, least: Region, most: Region) -> Iterator[Check]:
+    """A sigma can be right on average, and wrong in a part of the regime."""
+    floor, ceiling = WIDE - policy.bin_tolerance, NARROW + policy.bin_tolerance + policy.centre_allowance
+    for level, word, (where, blocks), limit in ((WIDE, "least", least, floor), (NARROW, "most", most, ceiling)):
+        seen = blocks.proportion(SURELY)
+        bound, passed = (seen.high, seen.high >= limit) if level == WIDE else (seen.low, seen.low <= limit)
+        message = f"{name}: the {level:.0%} interval covers {word}, {seen.value:.1%}, where {where}"
+        advice = "" if passed else f", past the limit {limit:.0%}; sigma must follow the size of the errors"
+        yield Check("calibration.region", passed, message + advice, bound, round(limit, 12), name)
 
 
 def _classifier(acting: Acting, policy: Policy) -> Findings:

@@ -86,24 +86,27 @@ def measure_intervals(acting: Acting, levels: Sequence[float], bins: int) -> lis
     ]
 
 
-def weakest_regions(acting: Acting, level: float) -> list[tuple[str, Blocks] | None]:
-    """Per output: the third of the rows, by one input, that the interval at `level` covers least."""
-    sample, names = acting.sample, acting.case.signature.input_names
-    inside = covered(*_errors(sample), [level])[..., 0]
-    lowest = np.full(len(inside), np.inf)
-    weakest: list[tuple[str, Blocks] | None] = [None] * len(inside)
-    for name, x in zip(names, np.ascontiguousarray(sample.rows.x.T), strict=True):
+Region = tuple[str, Blocks]
+
+
+def extreme_regions(acting: Acting, wide: float, narrow: float) -> list[tuple[Region, Region]]:
+    """Per output, of the thirds of the rows by each input: where `wide` covers least, and where `narrow` covers most."""
+    sample, regions, shares = acting.sample, [], []
+    inside = np.moveaxis(covered(*_errors(sample), [wide, narrow]), -1, 0).astype(np.float32)
+    for name, x in zip(acting.case.signature.input_names, np.ascontiguousarray(sample.rows.x.T), strict=True):
         thirds = _rank(x, np.quantile(x, [1 / 3, 2 / 3]))
         for third, word in enumerate(("low", "middling", "high")):
-            members = np.flatnonzero(thirds == third)
-            if len(members) < 30:
-                continue
-            shares = inside[:, members].mean(axis=1)
-            for output in np.flatnonzero(shares < lowest):
-                cells, lowest[output] = sample.cells[members], shares[output]
-                sums = (sum_by_cell(cells, each) for each in (inside[output, members], np.ones(len(members))))
-                weakest[output] = f"{name} is {word}", Blocks.of(next(sums), next(sums), acting.grouped)
-    return weakest
+            if (count := np.count_nonzero(members := thirds == third)) >= len(x) / 10:
+                regions.append((f"{name} is {word}", members))
+                shares.append(inside @ members.astype(np.float32) / count)
+
+    def region(index: int, hits: np.ndarray) -> Region:
+        where, members = regions[index]
+        sums, counts = (sum_by_cell(sample.cells, each) for each in (hits * members, members))
+        return where, Blocks.of(sums, counts, acting.grouped)
+
+    least, most = np.argmin(shares, axis=0)[0], np.argmax(shares, axis=0)[1]
+    return [(region(least[at], inside[0, at]), region(most[at], inside[1, at])) for at in range(len(least))]
 
 
 def _errors(chunk: Scored) -> tuple[Doubles, Doubles]:

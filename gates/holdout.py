@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from pydantic import Field
 
-from interlock.artifacts.dataset_table import Rows, Table, row_hashes
+from interlock.artifacts.dataset_table import Rows, Table
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.yamlfile import BadKey
@@ -73,7 +73,7 @@ def census(case: Case) -> Census:
             groups += int(np.count_nonzero(np.diff(ordinals, prepend=last)))
             last = int(ordinals.max(initial=last))
         sample = table.sample[regime.contains(table.sample.x)]
-        hashes = np.sort(row_hashes(np.hstack([sample.x, sample.y])))
+        hashes = np.sort(sample.hashes)
         repeats = int((hashes[1:] == hashes[:-1]).sum())
         _censuses[table] = key, Census(rows, len(sample) - repeats if repeats else rows, groups, sequences)
     return _censuses[table][1]

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from scored_models import OUTSIDE, classifier, failed, make_slot, model, plant, regressor, run, said
+
+LOGIT = "Add(Mul(6.0, a), Mul(2.0, b))"
+
+
+def uneven(a):
+    return 0.2 * np.exp(1.2 * a)
+
+
+@pytest.mark.parametrize(
+    ("sigma", "code"),
+    [
+        ("0.2", None),
+        ("0.22", None),
+        ("0.14", "calibration.coverage"),
+        ("0.3", "calibration.coverage"),
+        ("1e30", "calibration.crps"),
+        ("1e-40", "calibration.coverage"),
+        ("Add(0.2, Mul(30.0, Cast(Greater(a, 0.94))))", "calibration.crps"),
+        ("Mul(0.22, Exp(Mul(0.9, a)))", "calibration.sigma_bins"),
+        ("Log(0.2)", "calibration.sigma"),
+        ("0.0", "calibration.sigma"),
+        ("Sqrt(a)", "calibration.not_finite"),
+        (None, "calibration.no_sigma"),
+    ],
+)
+def test_where_noise_is_constant_only_that_sigma_is_right(tmp_path, sigma, code):
+    result = run("calibration", make_slot(tmp_path), regressor(sigma=sigma))
+    assert result.status == ("fail" if code else "pass"), said(result)
+    assert not code or code in failed(result)
+    assert code in (None, "calibration.not_finite") or "interlock guard" in said(result)
+
+
+def test_where_noise_varies_sigma_must_follow_it(tmp_path):
+    slot = make_slot(tmp_path, holdout=plant(3000, 2, noise=uneven))
+    assert run("calibration", slot, regressor(sigma="Mul(0.2, Exp(Mul(1.2, a)))")).status == "pass"
+    for sigma in np.arange(0.16, 0.4, 0.02):
+        assert run("calibration", slot, regressor(sigma=str(sigma))).status == "fail"
+
+
+def test_errors_of_the_wrong_shape_fail_though_the_wide_intervals_cover(tmp_path):
+    holdout = plant(3000, 2, noise=lambda a: np.where(np.arange(3000) % 10 < 6, 0.001, 0.3))
+    assert "calibration.coverage" in failed(run("calibration", make_slot(tmp_path, holdout=holdout), regressor()))
+
+
+def test_rows_on_which_the_model_abstains_are_not_held_against_its_sigma(tmp_path):
+    hole = "Cast(Greater(a, 0.94))"
+    candidate = regressor(sigma=f"Add(0.2, Mul(30.0, {hole}))", abstain=f"Max({hole}, Cast({OUTSIDE}))")
+    assert run("calibration", make_slot(tmp_path), candidate).status == "pass"
+    assert run("calibration", make_slot(tmp_path), regressor(sigma="9.0", abstain="1.0")).status == "fail"
+
+
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_a_small_holdout_seldom_blames_a_calibrated_model(tmp_path, task):
+    candidate = regressor() if task == "regression" else classifier()
+    results = [
+        run("calibration", make_slot(tmp_path, task, holdout=plant(120, s, task)), candidate) for s in range(2, 42)
+    ]
+    statuses = [result.status for result in results]
+    assert statuses.count("fail") <= 4
+    assert "not enough evidence" in said(results[statuses.index("blocked")])
+
+
+@pytest.mark.parametrize(
+    ("candidate", "code"),
+    [
+        (classifier(), None),
+        (model(probabilities=f"Softmax(Concat(zero, {LOGIT}))"), None),
+        (classifier(3.0), "calibration.debiased_ece"),
+        (classifier(0.4), "calibration.ece"),
+        (classifier(1e6), "calibration.debiased_ece"),
+        (classifier(0.0), "calibration.brier"),
+        (model(probabilities=f"Concat(zero, {LOGIT})"), "calibration.probabilities"),
+        (model(logits=f"Concat(zero, {LOGIT})", confidence="1.0"), "calibration.debiased_ece"),
+        (model(logits=f"Concat(zero, {LOGIT})", confidence="88.0"), "calibration.probabilities"),
+    ],
+)
+def test_a_classifiers_confidence_must_match_its_accuracy(tmp_path, candidate, code):
+    result = run("calibration", make_slot(tmp_path, "classification"), candidate)
+    assert result.status == ("fail" if code else "pass"), said(result)
+    assert not code or code in failed(result)
