@@ -4,9 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import onnx
-from onnx from itertools import pairwise
-
-import numpy_helper
+from onnx import numpy_helper
 
 
 def graph(body, inputs, outputs=("y",), opset=21, batch="N", extra="", **weights):

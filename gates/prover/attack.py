@@ -44,11 +44,12 @@ def margin(clause: Clause, values: Reals) -> Reals:
 
 
 def descend(program: Program, clauses: Sequence[Clause], starts: Reals, low: Reals, high: Reals, steps: int) -> Tries:
-    """Projected sign descent with a shrinking step. Start i works on clause i."""
+    """Projected sign descent with a shrinking step. Start i works on clause i, within box i or the one box."""
+    low, high = np.broadcast_to(low, starts.shape), np.broadcast_to(high, starts.shape)
     chunk = max(1, _MAX_CELLS // program.size)
     parts = [
-        _descend(program, clauses[at : at + chunk], starts[at : at + chunk], low, high, steps)
-        for at in range(0, len(starts), chunk)
+        _descend(program, clauses[part], starts[part], low[part], high[part], steps)
+        for part in (slice(at, at + chunk) for at in range(0, len(starts), chunk))
     ]
     return Tries(np.concatenate([part.points for part in parts]), np.concatenate([part.margins for part in parts]))
 

@@ -12,7 +12,12 @@ from interlock.gates.prover.kernel_layout import ABOVE, BELOW, CHANGE, HIGH, LOW
 from interlock.gates.prover.kernel_relax import bend, outside_domain
 from interlock.gates.prover.program import Reals
 
-_ROOT_ROUNDS = 20
+# Rounds of the optimiser per box. Splitting few inputs tightens every bound, so boxes are better kept cheap.
+_ROOT_ROUNDS, _ROUNDS_FEW, _ROUNDS_MANY = 20, 4, 8
+# How much a cut through a neuron is preferred to a split of an input.
+_CUT_BIAS_FEW, _CUT_BIAS_MANY = 0.2, 4.0
+# A bound that rests on a bend's arm loses less than one that rests on its chord.
+_ARM_SHARE = 0.3
 
 
 @entry_point
@@ -24,6 +29,7 @@ def explore(code: Code, work: Work, effort: float, bar: float, at_root: bool) ->
     """
     stack, tally, promise = work.stack, work.tally, len(code.clauses) - 1
     tally[k.EFFORT], tally[k.BOXES], tally[k.MARGIN], tally[k.STUCK_AT] = 0.0, 0.0, np.inf, -1.0
+    rounds = _ROUNDS_FEW if code.few_inputs else _ROUNDS_MANY
     tally[k.LEAST], depth = -np.inf, 1
     while 0 < depth < len(stack) and tally[k.EFFORT] < effort and tally[k.MARGIN] >= bar:
         box = stack[depth - 1]
@@ -31,7 +37,7 @@ def explore(code: Code, work: Work, effort: float, bar: float, at_root: bool) ->
         tally[k.EFFORT] += 100 + box.shape[1]
         hazard, step = bound_box(code, work, box) if _snap(code, box) else (EMPTY, 0)
         if hazard == BOUNDED:
-            clause = _open_clause(code, work, box, _ROOT_ROUNDS if at_root else code.rounds)
+            clause = _open_clause(code, work, box, _ROOT_ROUNDS if at_root else rounds)
             if at_root:
                 tally[k.LEAST] = work.leasts[0]
             hazard = EMPTY if clause < 0 else hazard
@@ -42,6 +48,8 @@ def explore(code: Code, work: Work, effort: float, bar: float, at_root: bool) ->
             depth -= 1
             continue
         box[OPEN, promise] = _try_points(code, work, box, hazard)
+        if hazard == BOUNDED:
+            box[OPEN, promise] += 0.5 * (work.leasts[promise] - box[OPEN, promise])
         variable, at = _choose_split(code, work, box, len(code.kinds) if hazard == BOUNDED else hazard)
         if variable < 0:
             tally[k.STUCK_AT] = hazard if hazard >= 0 else len(code.kinds)
@@ -109,7 +117,8 @@ def _open_clause(code: Code, work: Work, box: Reals, rounds: int) -> int:
                 worst = clause
         if worst < 0:
             return -1
-        if close_clause(code, work, box, worst, rounds) <= 0.0:
+        leasts[count] = close_clause(code, work, box, worst, rounds)
+        if leasts[count] <= 0.0:
             break
         box[OPEN, worst] = 0.0
     for d in range(len(free)):
@@ -147,11 +156,13 @@ def _aim_at_hazard(code: Code, work: Work, box: Reals, hazard: int, step: int) -
 
 @compiled
 def _try_points(code: Code, work: Work, box: Reals, hazard: int) -> float:
-    """Runs the model at `work.points`, and gives the lower margin. Leaves the better point's values in place."""
+    """Runs the model at a corner and at a point inside, and gives the lower margin."""
     values, lowest = work.values, np.inf
-    for index in (1, 0):
+    for index in range(2):
         point = work.points[index]
         for d, i in enumerate(code.free):
+            if index == 1 and code.few_inputs:
+                point[d] = 0.5 * (box[LOW, i] + box[HIGH, i])
             point[d] = min(max(point[d], box[LOW, i]), box[HIGH, i])
             point[d] = np.float32(point[d]) if code.machine else point[d]
         push_forward(code, work, box, point, True)
@@ -200,6 +211,8 @@ def _choose_split(code: Code, work: Work, box: Reals, end: int) -> tuple[int, fl
         if kind == p.PRODUCT:
             gap = 0.5 * planes[i, BELOW, CHANGE] * planes[i, BELOW, CHANGE + 1]
         gap = abs(gap * factor)
+        if kind <= p.MINIMUM and planes[i, BELOW if factor > 0.0 else ABOVE, CHANGE] != 0.0:
+            gap *= _ARM_SHARE
         if not gap < np.inf:
             continue
         if bends and gap > cut_gain:
@@ -225,7 +238,7 @@ def _choose_split(code: Code, work: Work, box: Reals, end: int) -> tuple[int, fl
         score = max(1e-200 * widths[d] / code.spans[d], score)
         if score > gain and widths[d] > 1e-14 * max(code.spans[d] * 1e-3, abs(box[LOW, i])):
             chosen, gain = i, score
-    if cut >= 0 and code.cut_bias * cut_gain > gain:
+    if cut >= 0 and (_CUT_BIAS_FEW if code.few_inputs else _CUT_BIAS_MANY) * cut_gain > gain:
         return cut, cut_at
     return chosen, 0.5 * (box[LOW, chosen] + box[HIGH, chosen])
 

@@ -16,9 +16,9 @@ from interlock.gates.prover.kernel_layout import ABOVE, BELOW, CHANGE, HIGH, LOW
 from interlock.gates.prover.kernel_relax import map_value
 from interlock.gates.prover.program import Reals
 
-_BLEND_RATE = 0.3
+_BLEND_RATE = 0.2
 _MULTIPLIER_RATE = 0.1
-_WEIGHT_RATE = 0.5
+_WEIGHT_RATE = 1.0
 _DECAY = 0.93
 
 

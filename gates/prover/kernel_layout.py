@@ -33,6 +33,7 @@ OFFSET, CHANGE = 3, 4
 EFFORT, BOXES, MARGIN, STUCK_AT, LEAST = range(5)
 
 MAX_PULL_CELLS = 2**28
+_FEW_INPUTS = 10
 _EXTRA_KNOTS = (-6.0, -3.0, -1.5, 1.5, 3.0, 6.0)
 _MAX_STACK_BYTES = 2**26
 
@@ -53,8 +54,7 @@ class Code(NamedTuple):
     clauses: Ids  # clause c has atoms clauses[c] to clauses[c + 1]
     inputs: int
     machine: bool
-    rounds: int  # of the optimiser, per box
-    cut_bias: float  # how much a cut through a neuron is preferred to a split of an input
+    few_inputs: bool
 
 
 class Work(NamedTuple):
@@ -169,7 +169,6 @@ def lay_out(program: Program, bounds: Bounds, clauses: Sequence[Clause], finite:
     free = np.flatnonzero((widths > 0) & needed[: program.inputs])
     if size * len(free) > MAX_PULL_CELLS:
         raise Unsupported(f"{size:,} intermediate values of {len(free):,} inputs, which is too many to branch on")
-    few = len(free) <= 10
     code = Code(
         steps=np.concatenate(steps),
         sources=np.concatenate(sources),
@@ -186,8 +185,7 @@ def lay_out(program: Program, bounds: Bounds, clauses: Sequence[Clause], finite:
         clauses=np.cumsum([0, *map(len, clauses)]),
         inputs=program.inputs,
         machine=machine,
-        rounds=3 if few else 20,
-        cut_bias=0.2 if few else 2.0,
+        few_inputs=len(free) <= _FEW_INPUTS,
     )
     root = np.zeros((OPEN + 1, max(size, len(atoms), len(clauses) + 1)))
     root[LOW, :size], root[HIGH, :size] = bounds.low[original], bounds.high[original]

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from interlock.gates.prover import attack
 from interlock.gates.prover import kernel_layout as k
 from interlock.gates.prover.intervals import Bounds, propagate
 from interlock.gates.prover.kernel_branch import explore
@@ -23,6 +24,11 @@ from interlock.gates.prover.program import Clause, Ids, Program, Reals
 EFFORT_PER_STEP = 10_000
 _SLICE_STEPS = 200
 _STEPS_PER_SLICE = 4
+_FIRST_ATTACK_STEPS = 3_000.0
+_ATTACK_STARTS = 16
+_ATTACK_STEPS = 24
+_SAMPLED_CELLS_PER_STEP = 300
+_MAX_DRAWS = 2_000
 # Past this, the newest boxes go first, which keeps their number from growing.
 _MAX_WAITING_BYTES = 2**28
 
@@ -59,6 +65,11 @@ class Search:
         self.stuck_at: int | None = None
         self._layout = k.lay_out(program, bounds, clauses, finite, machine)
         self._confirm = confirm
+        self._clauses = [clause for clause in clauses if clause]
+        self._program = program
+        self._random = np.random.default_rng(0)
+        self._next_attack = _FIRST_ATTACK_STEPS
+        self._best = self._layout.root[k.LOW, : program.inputs]
         self._order = itertools.count()
         self._waiting: list[tuple[float, int, Reals]] = [(0.0, 0, self._layout.root)]
         self._busy = 0
@@ -107,6 +118,41 @@ class Search:
                 self._collect(work, left)
                 self._busy -= 1
                 self._changed.notify_all()
+                boxes = self._boxes_to_attack()
+            if boxes is not None:
+                self._attack(*boxes)
+
+    def _boxes_to_attack(self) -> tuple[Reals, Reals] | None:
+        """Now and then: the whole range, ever smaller boxes around the best point, and some that are waiting."""
+        if self.steps < self._next_attack or self.ended or not self._clauses:
+            return None
+        self._next_attack, inputs = 2 * self.steps, len(self._best)
+        low, high = self._layout.root[: k.HIGH + 1, :inputs]
+        reach = np.geomspace(1, 1e-6, _ATTACK_STARTS)[:, None] * (high - low)
+        chosen = self._random.integers(len(self._waiting), size=_ATTACK_STARTS) if self._waiting else ()
+        waiting = [self._waiting[index][2][:, :inputs] for index in chosen]
+        lows = [*[low] * 2 * _ATTACK_STARTS, *np.maximum(low, self._best - reach), *(box[k.LOW] for box in waiting)]
+        highs = [*[high] * 2 * _ATTACK_STARTS, *np.minimum(high, self._best + reach), *(box[k.HIGH] for box in waiting)]
+        return np.array(lows), np.array(highs)
+
+    def _attack(self, low: Reals, high: Reals) -> None:
+        """Descends from the best of some samples of each box. Extremes often lie on faces, so many samples do too."""
+        draws = int(np.clip(self.steps * _SAMPLED_CELLS_PER_STEP / self._program.size / len(low), 1, _MAX_DRAWS))
+        starts, margins, nearest = low.copy(), np.full(len(low), np.inf), np.zeros(len(low), dtype=np.int64)
+        for _ in range(draws):
+            points = low + np.clip(self._random.uniform(-0.3, 1.3, low.shape), 0, 1) * (high - low)
+            values = attack.evaluate(self._program, points)
+            each = np.array([attack.margin(clause, values) for clause in self._clauses])
+            better = each.min(axis=0) < margins
+            starts[better], margins[better], nearest[better] = (
+                points[better],
+                each.min(axis=0)[better],
+                each.argmin(axis=0)[better],
+            )
+        tries = attack.descend(self._program, [self._clauses[i] for i in nearest], starts, low, high, _ATTACK_STEPS)
+        with self._changed:
+            for index in np.argsort(tries.margins)[:3]:
+                self.found = self.found or self._confirm(tries.points[index])
 
     def _collect(self, work: k.Work, left: int) -> None:
         effort, boxes, margin, stuck_at = work.tally[[k.EFFORT, k.BOXES, k.MARGIN, k.STUCK_AT]].tolist()
@@ -121,11 +167,13 @@ class Search:
             self.found = self._confirm(work.best.copy())
             # A point that the runtime did not bear out is not worth stopping for again.
             self._bar = min(self._bar, 2 * margin)
-        if margin < self._closest and self._layout.code.machine:
-            # If even this one point cannot be closed, no proof is possible, and it is best to learn that early.
-            self._closest, point = margin, self._layout.root.copy()
-            point[k.LOW, : len(work.best)] = point[k.HIGH, : len(work.best)] = work.best
-            heapq.heappush(self._waiting, (-np.inf, -next(self._order), point))
+        if margin < self._closest:
+            self._closest, self._best = margin, work.best.copy()
+            if self._layout.code.machine:
+                # If even this one point cannot be closed, no proof is possible, and it is best to learn that early.
+                point = self._layout.root.copy()
+                point[: k.HIGH + 1, : len(work.best)] = work.best
+                heapq.heappush(self._waiting, (-np.inf, -next(self._order), point))
         if stuck_at >= 0:
             original = self._layout.original
             self.stuck_at = int(original[int(stuck_at)]) if stuck_at < len(original) else -1

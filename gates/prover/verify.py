@@ -1,6 +1,7 @@
 """Decides VNN-LIB properties, over the real numbers, with the engine of the envelope gate."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +20,8 @@ from interlock.gates.prover.program import Atom, Clause, Program, Reals, Unsuppo
 from interlock.gates.prover.search import Search, load_kernel
 from interlock.gates.prover.vnnlib import Condition, Property, Region
 
-# Most properties are settled within this many steps. After that, gradient search takes turns with the proof.
+# Regions take turns, starting with this many steps each.
 _FIRST_STEPS = 2_000
-_ATTACK_STARTS = 64
-_ATTACK_STEPS = 30
 
 
 @dataclass(frozen=True)
@@ -75,20 +74,22 @@ def verify(network: Network, claim: Property, seconds: float, threads: int = 1) 
             f"and the property declares {claim.inputs} and {claim.outputs}"
         )
     try:
-        pending = [_Hunt(network, region) for region in claim.regions]
+        pending: Iterable[_Hunt] = (_Hunt(network, region) for region in claim.regions)
         steps, reason = _FIRST_STEPS, ""
-        while pending and time.monotonic() < deadline:
+        while pending:
+            unfinished = []
             for hunt in pending:
+                if time.monotonic() >= deadline:
+                    return Verdict("unknown", reason=reason or "the time limit was reached")
                 hunt.go_on(steps, deadline, threads)
                 if hunt.counterexample is not None:
                     return Verdict("violated", hunt.counterexample.tolist())
                 reason = reason or hunt.obstacle
-            pending, steps = [hunt for hunt in pending if not hunt.ended], steps * 4
+                unfinished += [] if hunt.ended else [hunt]
+            pending, steps = unfinished, steps * 4
     except Unsupported as error:
         return Verdict("unknown", reason=str(error))
-    if pending or reason:
-        return Verdict("unknown", reason=reason or "the time limit was reached")
-    return Verdict("holds")
+    return Verdict("unknown", reason=reason) if reason else Verdict("holds")
 
 
 class _Hunt:
@@ -101,7 +102,6 @@ class _Hunt:
         self._clauses = clauses
         self._bounds = propagate(self._program, region.low, region.high)
         self._open = [clause for clause in clauses if not self._bounds.exclude(clause)]
-        self._random = np.random.default_rng(0)
         self._search: Search | None = None
 
     @property
@@ -118,23 +118,12 @@ class _Hunt:
         return f"{node and node.label} may be undefined"
 
     def go_on(self, steps: float, deadline: float, threads: int) -> None:
-        if not self._open or time.monotonic() >= deadline:
+        if not self._open:
             return
         if self._search is None:
             none = np.zeros(0, dtype=np.int64)
             self._search = Search(self._program, self._bounds, self._open, none, False, self._confirm)
-        elif self._attack():
-            return
         self._search.run(steps, deadline, threads)
-
-    def _attack(self) -> bool:
-        low, high = self._region.low, self._region.high
-        clauses = [self._open[index] for index in self._random.integers(len(self._open), size=_ATTACK_STARTS)]
-        if not all(clauses):
-            return False
-        starts = self._random.uniform(low, high, (_ATTACK_STARTS, len(low)))
-        tries = attack.descend(self._program, clauses, starts, low, high, _ATTACK_STEPS)
-        return any(self._confirm(tries.points[i]) for i in np.argsort(tries.margins)[:4] if tries.margins[i] <= 0)
 
     def _confirm(self, point: Reals) -> bool:
         """A violation must be real, and ONNX Runtime must show it too."""
