@@ -107,7 +107,11 @@ def _vouch(folder: Path, roots: tuple[bytes, ...], root_signers: list[CryptoSign
         metadata.sign(root_signer, append=True)
     keys = Keys(signer, (*roots, metadata.to_bytes()))
     fields = {"key": signer.private_bytes.decode(), "roots": [each.decode() for each in keys.roots]}
-    write_atomically(folder / SIGNING_FILE, json.dumps(fields, indent=1).encode(), 0o600)
+    path = folder / SIGNING_FILE
+    before = path.stat() if roots else None
+    write_atomically(path, json.dumps(fields, indent=1).encode(), 0o600)
+    if before and os.geteuid() == 0:  # after a rotation under sudo, the daemon must still be able to read it
+        os.chown(path, before.st_uid, before.st_gid)
     return keys
 
 

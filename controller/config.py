@@ -17,6 +17,7 @@ from interlock.controller.signature import Signature, Task
 CONFIG_FILE = "controller.yaml"
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 DEFAULT_POLL = 2.0
+MAX_BUFFER = 10_000_000
 
 _UNITS = {"ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -154,8 +155,8 @@ def _value(key: str, node: yaml.Node, folder: Path) -> Any:
             raise ValueError("must be regression or classification")
         return text.lower()
     if key == "buffer":
-        if not (text.isdecimal() and int(text) > 0):
-            raise ValueError("must be a whole number of steps, 1 or more")
+        if not (text.isdecimal() and 0 < int(text) <= MAX_BUFFER):
+            raise ValueError(f"must be a whole number of steps, 1 or more and up to {MAX_BUFFER}")
         return int(text)
     if not re.fullmatch(NAME_PATTERN, text):
         raise ValueError("may have up to 63 letters, digits, dots, dashes and underscores")

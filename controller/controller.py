@@ -43,7 +43,7 @@ class Controller:
         self._installed: Installed | None = None
         self._stamp: Stamp = None
         self._pending: Lane | None = None
-        self._retired: list[Lane] = []
+        self._retired: Lane | None = None
         self._errors = dict.fromkeys(("load", "pull", "report", "traffic"), "")
         self._following, self._switching, self._measuring = threading.Lock(), threading.Lock(), threading.Lock()
         self._closing, self._news = threading.Event(), threading.Event()
@@ -170,6 +170,8 @@ class Controller:
     def _follow(self) -> str | None:
         """Loads `current` if it has changed, whoever changed it."""
         with self._following:
+            if self._loop.lane is self._loop.offered:
+                self._retired = None
             stamp = self._puller.shelf.stamp()
             if stamp == self._stamp or (installed := self._puller.shelf.read()) is None:
                 return None
@@ -187,7 +189,6 @@ class Controller:
                     return None
                 self._stamp, self._installed, self._pending = stamp, installed, pending
                 self._offer(lane)
-            self._retired = [running]  # so that its memory is freed here and not in the loop
             if installed.problem:
                 log.warning("%s", installed.problem)
             log.info("release %d: running %s", release.serial, lane.entry.name if lane.entry else "no model")
@@ -203,5 +204,6 @@ class Controller:
             return Lane(self.config, release), f"{entry.name} ({entry.id}) was not loaded: {error}"
 
     def _offer(self, lane: Lane) -> None:
+        self._retired = self._loop.lane  # so that its memory is freed in the background, and not in a step
         self._loop.offered = lane
         self._news.set()

@@ -6,7 +6,7 @@ import numpy as np
 
 from interlock.controller.distance import TrainingDistance
 from interlock.controller.release import Entry, Release
-from interlock.controller.routing import DualGate
+from interlock.controller.routing import BEFORE_RUN, CONFIDENCE, DualGate
 
 
 def gate_for(release: Release, entry: Entry) -> DualGate:
@@ -15,7 +15,7 @@ def gate_for(release: Release, entry: Entry) -> DualGate:
 
 
 def describe_gate(gate: DualGate) -> dict[str, Any]:
-    """The dual gate as numbers, so that other languages need no parser of rules."""
+    """The dual gate as a list of numeric tests in order, so that other languages need no parser of rules."""
 
     def inequality(index: int) -> dict[str, Any]:
         cells = np.flatnonzero(gate.weights[:, index])
@@ -39,4 +39,7 @@ def describe_gate(gate: DualGate) -> dict[str, Any]:
         for bound in gate.bounds
     ]
     parts = {name: {"start": part.start, "size": part.stop - part.start} for name, part in gate.parts.items()}
-    return {"width": gate.width, "parts": parts, "bounds": bounds, "rules": rules}
+    before = [bound for bound in bounds if bound["reason"] in BEFORE_RUN]
+    last = [bound for bound in bounds if bound["reason"] in CONFIDENCE]
+    after = bounds[len(before) : len(bounds) - len(last)]
+    return {"width": gate.width, "parts": parts, "tests": [*before, {"run": True}, *after, *rules, *last]}

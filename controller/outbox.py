@@ -1,5 +1,6 @@
 """The bounded buffer between a control loop and the network. When it is full, new rows are dropped and counted."""
 
+import mmap
 import secrets
 import struct
 from collections import deque
@@ -13,9 +14,8 @@ from interlock.controller import traffic
 from interlock.controller.link import Link
 from interlock.controller.signature import Floats
 
-BUFFER_BYTES = 8 << 20
-MAX_BUFFER_ROWS = 65_536
-BATCH_BYTES = 1 << 20  # encoding holds the interpreter's lock, which the loop needs
+BUFFER_BYTES = 4 << 20
+BATCH_BYTES = 1 << 18  # encoding holds the interpreter's lock, which the loop needs
 MAX_JOURNALS = 3
 UNACCEPTABLE = (400, 413)
 
@@ -34,9 +34,10 @@ class Ring:
 
     def __init__(self, width: int, capacity: int) -> None:
         self.capacity = capacity
-        self.rows = np.empty((capacity, width), dtype=np.float32)
-        self.notes = np.empty(capacity, dtype=_NOTE)
-        self._notes = self.notes.view(np.uint8).data
+        # Mapped, not allocated: it takes memory only as it is used, and gives all of it back after a swap.
+        self._memory = mmap.mmap(-1, capacity * (NOTE.size + 4 * width), flags=mmap.MAP_PRIVATE)
+        self.notes = np.frombuffer(self._memory, _NOTE, capacity)
+        self.rows = np.frombuffer(self._memory, np.float32, offset=self.notes.nbytes).reshape(capacity, width)
         self.written = self.sent = 0
 
     def put(self, row: Floats, step: int, model: float, fallback: float, flag: bool, start: bool) -> bool:
@@ -46,7 +47,7 @@ class Ring:
             return False
         at = written % self.capacity
         self.rows[at] = row
-        NOTE.pack_into(self._notes, at * NOTE.size, step, model, fallback, flag, start)
+        NOTE.pack_into(self._memory, at * NOTE.size, step, model, fallback, flag, start)
         self.written = written + 1
         return True
 
@@ -72,9 +73,9 @@ class Journal:
 
     @classmethod
     def of(cls, model: str, signal_names: tuple[str, ...], parts: Mapping[str, slice], rows: int | None) -> "Journal":
-        acted = parts["acted"]
-        rows = rows or min(MAX_BUFFER_ROWS, max(16, BUFFER_BYTES // (4 * acted.stop + NOTE.size)))
-        return cls(model, signal_names, parts, Ring(acted.stop, rows), Ring(acted.stop - acted.start, rows))
+        width, outputs = parts["acted"].stop, parts["acted"].stop - parts["acted"].start
+        rows = rows or max(16, BUFFER_BYTES // (4 * (width + outputs) + 2 * NOTE.size))
+        return cls(model, signal_names, parts, Ring(width, rows), Ring(outputs, rows))
 
     @property
     def waiting(self) -> int:
@@ -114,7 +115,8 @@ class Outbox:
 
     @property
     def crowded(self) -> bool:
-        return any(4 * journal.waiting >= journal.steps.capacity for journal in self.journals.copy())
+        journals = self.journals.copy()
+        return len(journals) > 1 or any(4 * journal.waiting >= journal.steps.capacity for journal in journals)
 
     def flush(self) -> str:
         """Sends what is waiting, and returns what went wrong. What the daemon could not take stays for next time."""

@@ -23,16 +23,8 @@ ADMITTED = "admitted"
 # Only a controller gives these: there was no prediction to judge.
 NO_MODEL, MALFORMED_INPUT, MODEL_ERROR, FALLBACK_ERROR = "no_model", "malformed_input", "model_error", "fallback_error"
 # A step is counted under the first that applies: these, then the risk rules (high before medium), then the rest.
-SAFETY = (
-    "non_finite_input",
-    "outside_regime",
-    "state_out_of_bounds",
-    "non_finite_output",
-    "abstained",
-    "outside_limits",
-    "missing_signal",
-    "broke_rule",
-)
+BEFORE_RUN = ("non_finite_input", "outside_regime", "state_out_of_bounds")
+SAFETY = (*BEFORE_RUN, "non_finite_output", "abstained", "outside_limits", "missing_signal", "broke_rule")
 CONFIDENCE = ("low_confidence", "low_margin")
 COOLDOWN = "cooldown"
 FIXED_REASONS = (ADMITTED, NO_MODEL, MALFORMED_INPUT, MODEL_ERROR, FALLBACK_ERROR, *SAFETY, *CONFIDENCE, COOLDOWN)
@@ -230,7 +222,7 @@ class _Screen:
     def __init__(self, row: Floats, bounds: Sequence[Bound]) -> None:
         cells = [np.arange(bound.part.start, bound.part.stop) for bound in bounds]
         sized = list(zip(bounds, map(len, cells), strict=True))
-        self._reasons = [bound.reason for bound, size in sized for _ in range(size)]
+        self._reasons: list[str] = [bound.reason for bound, size in sized for _ in range(size)]
         low = [np.broadcast_to(bound.box.low, size) for bound, size in sized]
         high = [np.broadcast_to(bound.box.high, size) for bound, size in sized]
         line, size = np.concatenate([*low, *low, *high]), len(self._reasons)
@@ -241,7 +233,7 @@ class _Screen:
     def __call__(self) -> str | None:
         """The reason of the first bound that fails."""
         self._take(self._cells, None, self._middle, "clip")
-        passes = np.less_equal(self._left, self._right, self._passes).tobytes()
+        passes: bytes = np.less_equal(self._left, self._right, self._passes).tobytes()
         if 0 not in passes:
             return None
         size = len(self._reasons)
@@ -256,9 +248,9 @@ class RowGate:
         # What is recorded of a step: the row, then room for the fallback's command.
         self.record = np.full(gate.width + len(gate.signature.outputs), np.nan, dtype=np.float32)
         self.row = self.record[: gate.width]
-        self.before = _Screen(self.row, [bound for bound in gate.bounds if bound.reason in SAFETY[:3]])
+        self.before = _Screen(self.row, [bound for bound in gate.bounds if bound.reason in BEFORE_RUN])
         self._finite = _Screen(self.row, [bound for bound in gate.bounds if bound.reason == "non_finite_output"])
-        self._rest = _Screen(self.row, [bound for bound in gate.bounds if bound.reason not in SAFETY[:3]])
+        self._rest = _Screen(self.row, [bound for bound in gate.bounds if bound.reason not in BEFORE_RUN])
         self._wide = np.empty(gate.width)
         self._linear = len(gate.ceiling) > 0
         self._first_broken = lru_cache(maxsize=4096)(self._explain)

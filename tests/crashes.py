@@ -3,7 +3,9 @@
 import itertools
 import os
 import sys
+import traceback
 import warnings
+from pathlib import Path
 
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink"}
 _CRASHED = 77
@@ -29,7 +31,7 @@ def _run_until(nth, work):
     def hook(event, arguments):
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if (writes or event in _CHANGES) and next(changes) == nth:
-            if writes and not isinstance(arguments[0], int):
+            if writes and not isinstance(arguments[0], int) and not Path(arguments[0]).is_dir():
                 os.close(os.open(arguments[0], arguments[2], 0o600))  # made or emptied, and never filled
             os._exit(_CRASHED)
 
@@ -37,5 +39,7 @@ def _run_until(nth, work):
         sys.addaudithook(hook)
         work()
         os._exit(0)
+    except BaseException:
+        traceback.print_exc()
     finally:
         os._exit(1)
