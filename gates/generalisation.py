@@ -110,6 +110,11 @@ def judge(case: Case, policy: Policy) -> Findings:
     )
     variables, notes, names = [], [], case.signature.output_names
     tracked: dict[str, float | None] = {}
+    fringe, known = FRINGE * (case.signature.regime.high - case.signature.regime.low), {}
+    for column, (first, last) in trained.items():
+        x = everywhere.x[:, column]
+        known[column] = (x >= first - fringe[column]) & (x <= last + fringe[column])
+    within = everywhere.summary(np.logical_and.reduce(list(known.values())))
     for column in columns:
         variable, x = case.signature.inputs[column], everywhere.x[:, column]
         low, high = float(case.signature.regime.low[column]), float(case.signature.regime.high[column])
@@ -118,8 +123,7 @@ def judge(case: Case, policy: Policy) -> Findings:
         checks += _gap(variable.name, judged.x[:, column], low, high, policy)
         checks += _in_every_band("band", variable.name, bands, names, limits, policy)
         first, last = trained[column]
-        known = (x >= first - FRINGE * (high - low)) & (x <= last + FRINGE * (high - low))
-        within, beyond = everywhere.summary(known), everywhere.summary(~known)
+        beyond = everywhere.summary(~known[column])
         further = np.append((high - low) / policy.bands * np.arange(policy.bands), np.inf)
         outer = banded(everywhere, np.where(x < low, x, np.nan), low - further[::-1])
         outer += banded(everywhere, np.where(x > high, x, np.nan), high + further)

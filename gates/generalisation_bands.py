@@ -136,7 +136,7 @@ def merged_bands(errors: Errors, values: Floats, edges: Floats, least_rows: int,
 
 
 def scaled_error(model: "Model", table: Table, whole: Table, task: str) -> float:
-    """One number for all outputs: the share of wrong classes, or the RMSE in units of each output's spread in `whole`."""
+    """The share of wrong classes, or the RMSE over all outputs, each in units of its spread in `whole`."""
     commands = model.predict(table.x, table.starts).command.astype(np.float64)
     if task == "classification":
         return float((commands != table.y).mean())

@@ -1,5 +1,8 @@
 """Small models and a scripted plant, shared by the tests of closed-loop gates."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
@@ -8,7 +11,7 @@ from interlock.controller.binding import Binding
 from interlock.controller.runner import Model
 from interlock.gates.case import Baseline, Case
 from interlock.gates.policy import load_slot
-from interlock.gates.sequence import run_gate
+from interlock.gates.sequence import Hearing, judge_candidate, run_gate
 
 WAIVED = "".join(
     f"  {name}: {{waive: not under test}}\n"
@@ -103,3 +106,22 @@ def check(result, code):
 
 def failed(result):
     return {each.code for each in result.checks if not each.passed}
+
+
+def hear(slot, files, **fields):
+    """The verdict on a candidate made of `files`."""
+    root = Path(tempfile.mkdtemp(dir=slot.folder))
+    for name in ("candidate", "scratch"):
+        (root / name).mkdir()
+    for name, content in files.items():
+        (root / "candidate" / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return judge_candidate(root / "candidate", Hearing(slot, Dataset(slot), root / "scratch", root / "looks", **fields))
+
+
+def judge(slot, onnx, manifest="", files=None, **fields):
+    """Each gate's result, by name."""
+    verdict = hear(
+        slot, {"model.onnx": onnx, "candidate.yaml": f"model: model.onnx\n{manifest}\n", **(files or {})}, **fields
+    )
+    assert verdict.export is not None, verdict.gates[0].checks
+    return {result.name: result for result in verdict.gates}

@@ -1,4 +1,4 @@
-"""The Unitree G1 humanoid, told to walk forward at 0.5 m/s. Gains and observations are those its policy was made for."""
+"""The Unitree G1 humanoid, told to walk at 0.5 m/s, with the gains and observations that its policy expects."""
 
 import math
 from functools import cache
