@@ -146,7 +146,7 @@ class Judges:
         notes = self.registry.notes
         for slot, key in list(notes.get("alert")):
             kind, _, identity = key.partition(" ")
-            if kind in (Alert.BLOCKED, Alert.BUG) and identity and identity not in due:
+            if kind in (Alert.BLOCKED, Alert.BUG) and slot and identity not in due:
                 notes.alert(Alert(kind), slot, None, identity)
         for slot, identity in list(notes.get("progress")):
             if identity not in due:

@@ -19,7 +19,7 @@ from interlock.artifacts.errors import BadEnvironment
 from interlock.controller.durable import sync_folder
 from interlock.daemon import projection
 from interlock.daemon.lifecycle import Move, after
-from interlock.daemon.reader import Reader, require_known_format
+from interlock.daemon.reader import Reader, require_known_format, storable
 from interlock.daemon.records import FORMAT_VERSION, Candidate, Record
 
 DAEMON = "interlock"
@@ -75,7 +75,7 @@ class Ledger(Reader):
                 listener(record)
 
     def append(self, kind: str, slot: str, body: dict[str, Any], candidate: str = "", actor: str = DAEMON) -> Record:
-        text = json.dumps(body, sort_keys=True, allow_nan=False)
+        text = storable(json.dumps(body, sort_keys=True, allow_nan=False, ensure_ascii=False))
         with self.transaction():
             seq, previous = self.head()
             record = Record(seq + 1, float(self.clock()), kind, slot, candidate, actor, json.loads(text))

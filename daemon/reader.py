@@ -20,6 +20,11 @@ def require_known_format(db: sqlite3.Connection, path: Path) -> int:
     return version
 
 
+def storable(text: str) -> str:
+    """A name from a file system or a command line may hold bytes that are not UTF-8, which SQLite refuses."""
+    return text.encode(errors="replace").decode()
+
+
 class Reader:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
@@ -58,7 +63,7 @@ class Reader:
 
     def find(self, text: str) -> Candidate:
         """By id, by four or more of its first characters, or by a name that only one candidate has."""
-        if exact := self.get(text):
+        if exact := self.get(text := storable(text)):
             return exact
         rows = self.db.execute(
             "SELECT * FROM candidates WHERE (length(:text) >= 4 AND substr(id, 1, length(:text)) = lower(:text))"

@@ -1,0 +1,75 @@
+"""Commands that check, copy and restore the state folder. They work while the daemon is down."""
+
+import getpass
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from interlock.daemon.commands import REFUSED, CandidateId, Config, Json, app
+from interlock.daemon.terminal import Progress, inert, print_json
+
+
+@app.command()
+def audit(config: Config = None, as_json: Json = False) -> None:
+    """Verify the hash chain, every stored file, and the head that each release signed."""
+    from interlock.artifacts.keys import keys_folder
+    from interlock.daemon import audit
+    from interlock.daemon.site import load_site
+    from interlock.daemon.state import StateFolder
+
+    site = load_site(config)
+    result = audit.audit(StateFolder(site.state), keys_folder(site.keys, site.state))
+    if as_json:
+        print_json(vars(result))
+    else:
+        whole = f"{result.records} records and {result.files} files are whole; signed through {result.signed_through}"
+        for line in [*(result.problems or [whole]), *(f"not checked: {each}" for each in result.unchecked)]:
+            typer.echo(inert(line))
+    raise typer.Exit(REFUSED if result.problems else 0)
+
+
+@app.command()
+def replay(candidate: CandidateId, config: Config = None, as_json: Json = False) -> None:
+    """Derive a verdict again from stored bytes. Exits 1 if anything differs."""
+    from interlock.daemon import replay
+    from interlock.daemon.commands.inspect import open_state
+    from interlock.daemon.site import load_site
+
+    _, reader = open_state(config)
+    with tempfile.TemporaryDirectory(prefix="interlock-") as scratch, Progress() as progress:
+        result = replay.replay(load_site(config), reader, reader.find(candidate), Path(scratch), progress)
+    if as_json:
+        print_json(result)
+    else:
+        lines = [f"{name} was {old}, and is now {new}" for name, (old, new) in result["changed_tools"].items()]
+        outcome = "the same" if result["same"] else "DIFFERENT"
+        typer.echo(f"{result['id']}: {outcome} (recorded {result['recorded']}, replayed {result['replayed']})")
+        for line in [*result["differences"], *lines]:
+            typer.echo(f"  {inert(line)}")
+    raise typer.Exit(0 if result["same"] else REFUSED)
+
+
+@app.command()
+def backup(folder: Annotated[Path, typer.Argument(help="A new or empty folder.")], config: Config = None) -> None:
+    """Copy the state, with its holdouts and any keys in it. The daemon can keep running."""
+    from interlock.daemon.backup import back_up
+    from interlock.daemon.site import load_site
+    from interlock.daemon.state import StateFolder
+
+    records = back_up(StateFolder(load_site(config).state), folder)
+    typer.echo(f"{folder} holds {records} records, and passes its audit")
+
+
+@app.command()
+def restore(folder: Annotated[Path, typer.Argument(exists=True, file_okay=False)], config: Config = None) -> None:
+    """Fill an empty state folder from a backup. Nothing is published until each slot is resumed."""
+    from interlock.daemon import backup
+    from interlock.daemon.site import load_site
+    from interlock.daemon.state import StateFolder
+
+    slots = backup.restore(folder, StateFolder(load_site(config).state), getpass.getuser())
+    typer.echo("Restored. Start the daemon, repeat any rollback or revocation made since the backup, and then run:")
+    for slot in slots:
+        typer.echo(f"  interlock resume {slot} --reason ...")

@@ -1,0 +1,270 @@
+"""A state machine drives the real ledger, store and release repository, and holds them to the daemon's promises.
+
+Verdicts and trial results are inputs here, as they are for the daemon's own process; no gate runs.
+"""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from sites import SLOT, merged, model, slot_fields
+
+from interlock.artifacts.errors import BadEnvironment, Refused
+from interlock.artifacts.keys import make_keys
+from interlock.artifacts.store import digest_of
+from interlock.controller.binding import Binding
+from interlock.controller.prediction import Abstention
+from interlock.controller.runner import Model
+from interlock.controller.selftest import prepare_model
+from interlock.daemon import admission, promotion
+from interlock.daemon.audit import audit
+from interlock.daemon.lifecycle import WAITING, State
+from interlock.daemon.manifest import freeze
+from interlock.daemon.publishing import Publisher
+from interlock.daemon.registry import Registry
+from interlock.daemon.state import StateFolder
+from interlock.daemon.verdicts import verdict_body
+from interlock.gates.policy import SlotPolicy
+from interlock.gates.result import Check, Findings, GateResult
+
+BINDING = Binding("x", {role: role for role in ("value", "sigma", "abstain")})
+BUDGET = 8
+picks = st.integers(0, 11)
+
+
+def result(name, passed, **evidence):
+    return GateResult.of(name, Findings([Check(f"{name}.case", passed, "as the test says")], evidence))
+
+
+class Books:
+    """The daemon's bookkeeping, without its loops."""
+
+    def __init__(self):
+        self.folder, self.now = Path(tempfile.mkdtemp(dir="/dev/shm")), 1.8e9  # in memory: thousands of fsyncs
+        self.state = StateFolder(self.folder / "state")
+        for name in ("train", "holdout"):
+            (self.folder / name).write_text(name)
+        data = {name: self.folder / name for name in ("train", "holdout")}
+        self.fields = merged(slot_fields(), {"data": data, "looks": {"budget": BUDGET}})
+        make_keys(self.state.keys, self.now)
+        self.open()
+
+    def open(self):
+        self.registry = Registry(self.state, lambda: self.now)
+        self.ledger, self.publisher = self.registry.ledger, Publisher(self.registry, self.state.keys)
+        self.edit()
+
+    def close(self):
+        self.ledger.close()
+        shutil.rmtree(self.folder)
+
+    def edit(self, **changes):
+        self.fields = merged(self.fields, changes)
+        self.registry.adopt([freeze(SlotPolicy.model_validate(self.fields), self.state)])
+        self.settle()
+
+    def settle(self):
+        promotion.advance(self.registry, SLOT)
+        self.publisher.publish(SLOT)
+
+    def submit(self, number):
+        files = {"candidate.onnx": self.state.store.put(model(number / 100))}
+        return admission.receive(self.registry, SLOT, f"run-{number}", files, "submit", "author")
+
+    def judge(self, candidate, passed, basis=None):
+        store, frozen = self.state.store, self.registry.slots[SLOT]
+        onnx = Model(store.get(store.get_json(candidate.tree)["candidate.onnx"]), BINDING)
+        admission.open_look(self.registry, candidate, frozen.policy, onnx.identity, [frozen.data])
+        kept = {
+            "onnx": onnx.digest,
+            "identity": onnx.identity,
+            "binding": BINDING.to_json(),
+            "shape": digest_of(frozen.slot.signature.shape),
+            "abstention": Abstention().to_json(),
+            "prepared": store.put_json(prepare_model(onnx, frozen.slot.signature, None)),
+        }
+        body = verdict_body(store, [result("accuracy", passed, score=int(candidate.name[4:]))], kept)
+        body |= {"basis": basis or self.registry.basis(SLOT), "manifest": frozen.manifest}
+        recorded = admission.record_verdict(self.registry, candidate.id, body)
+        self.settle()
+        return recorded
+
+    def end_trial(self, passed):
+        if candidate := promotion.seated(self.registry, SLOT):
+            promotion.record_trial(self.registry, candidate, result(promotion.TRIALS[candidate.state], passed))
+            self.settle()
+        return candidate
+
+    def promote(self, number):
+        self.judge(candidate := self.submit(number), True)
+        self.end_trial(True)
+        promotion.approve(self.registry, candidate, "reviewed", "operator")
+        self.settle()
+        return candidate.id
+
+
+class Promises(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.books = Books()
+        self.acknowledged, self.barred, self.passed, self.bases = set(), set(), set(), []
+        self.serial, self.frozen = 0, False
+
+    def teardown(self):
+        try:
+            assert audit(self.books.state, self.books.state.keys).problems == []
+        finally:
+            self.books.close()
+
+    def pick(self, index, *states):
+        found = self.books.ledger.candidates(*(states or State))
+        return found[index % len(found)] if found else None
+
+    @rule(number=picks)
+    def submit(self, number):
+        self.acknowledged.add(self.books.submit(number).id)
+        self.bases.append(self.books.registry.basis(SLOT))
+
+    @rule(index=picks, passed=st.booleans(), late=st.booleans())
+    def judge(self, index, passed, late):
+        if candidate := self.pick(index, State.RECEIVED):
+            basis = self.bases[index % len(self.bases)] if late else self.books.registry.basis(SLOT)
+            current = basis == self.books.registry.basis(SLOT)
+            with suppress(BadEnvironment):  # the looks are spent
+                assert self.books.judge(candidate, passed, basis) == current
+                self.passed |= {candidate.id} if passed and current else set()
+
+    @rule(passed=st.booleans())
+    def end_trial(self, passed):
+        if (candidate := self.books.end_trial(passed)) and not passed:
+            self.barred.add(candidate.id)
+
+    @rule(number=picks)
+    def go_all_the_way(self, number):
+        self.submit(number)
+        self.judge(-1, True, False)
+        self.end_trial(True)
+        if candidate := promotion.seated(self.books.registry, SLOT):
+            self.operate(promotion.approve, candidate)
+
+    def operate(self, command, *subject):
+        try:
+            command(self.books.registry, *subject, "why", "operator")
+        except Refused:
+            return False
+        self.books.settle()
+        return True
+
+    @rule(index=picks)
+    def approve(self, index):
+        if (candidate := self.pick(index)) and self.operate(promotion.approve, candidate):
+            assert not self.frozen
+            assert self.books.ledger.find(candidate.id).state in (State.PROMOTED, State.CANARY)
+
+    @rule(index=picks)
+    def reject(self, index):
+        if (candidate := self.pick(index)) and self.operate(promotion.reject, candidate):
+            self.barred.add(candidate.id)
+
+    @rule(index=picks)
+    def regate(self, index):
+        if (candidate := self.pick(index)) and self.operate(admission.regate, candidate):
+            self.barred.discard(candidate.id)
+            self.passed.discard(candidate.id)
+
+    @rule(index=picks, how=st.sampled_from([None, "none", "named"]))
+    def roll_back(self, index, how):
+        live, named = self.books.ledger.slot(SLOT).live, self.pick(index)
+        if self.operate(promotion.roll_back, SLOT, named and named.id if how == "named" else how):
+            self.barred.add(live)
+            self.frozen = True
+
+    @rule()
+    def resume(self):
+        assert self.operate(promotion.resume, SLOT) == self.frozen
+        self.frozen = False
+
+    @rule(top=st.sampled_from([30, 40]), auto=st.booleans(), canary=st.booleans(), supersede=st.booleans())
+    def edit_policy(self, top, auto, canary, supersede):
+        self.books.edit(
+            outputs=[{"name": "power", "unit": "MW", "limits": [0, top]}],
+            promotion="auto" if auto else "operator",
+            canary={"controllers": ["plant-1"] * canary},
+            shadow={"supersede": supersede},
+        )
+
+    @rule(days=st.sampled_from([-400, -1, 1, 400]))
+    def jump_the_clock(self, days):
+        self.books.now += days * 86400
+        self.books.settle()
+
+    @rule()
+    def restart(self):
+        self.books.ledger.close()
+        self.books.open()
+
+    @invariant()
+    def only_proved_models_are_served_and_under_todays_limits(self):
+        books = self.books
+        books.settle()
+        release = books.publisher.repository(SLOT).published()
+        assert list(release.signature.outputs[0].limits) == books.fields["outputs"][0]["limits"]
+        assert release.serial >= self.serial
+        self.serial = release.serial
+        for entry, state in ((release.model, State.PROMOTED), (release.canary, State.CANARY)):
+            holders = books.ledger.candidates(state)
+            assert [each.id for each in holders] == [each.id for each in filter(None, [entry])]
+            for holder in holders:
+                assert holder.id in self.passed - self.barred
+                assert holder.cleared("shadow")
+                assert entry.files[0] == books.state.store.get_json(holder.tree)["candidate.onnx"]
+
+    @invariant()
+    def nothing_acknowledged_is_lost_and_no_verdict_is_stale(self):
+        ledger, basis = self.books.ledger, self.books.registry.basis(SLOT)
+        assert {each.id for each in ledger.candidates(*State)} == self.acknowledged
+        assert bool(ledger.slot(SLOT).frozen) == self.frozen
+        assert all(each.passed["basis"] == basis for each in ledger.candidates(*WAITING))
+        assert len(ledger.candidates(State.SHADOW, State.CANARY)) <= 1
+
+    @invariant()
+    def every_verdict_has_its_look_and_the_budget_holds(self):
+        looks = self.books.ledger.looks(self.books.registry.slots[SLOT].data)
+        judged = {each.verdict["model"]["identity"] for each in self.books.ledger.candidates(*State) if each.verdict}
+        assert judged <= {look["model"] for look in looks}
+        assert sum(look["charged"] for look in looks) <= BUDGET
+
+
+TestPromises = Promises.TestCase
+TestPromises.settings = settings(max_examples=25, stateful_step_count=40)
+
+
+def test_the_best_model_so_far_stays_a_baseline_unless_it_was_rolled_back():
+    books = Books()
+    try:
+        middling, best, worse, worst = (books.promote(score) for score in (3, 1, 4, 5))
+        assert [(role, each.id) for role, each in books.registry.baselines(SLOT)] == [
+            ("incumbent", worst),
+            ("best so far", best),
+        ]
+        for restored in (worse, best, middling):
+            assert promotion.roll_back(books.registry, SLOT, None, "why", "operator")["to"] == restored
+        assert [(role, each.id) for role, each in books.registry.baselines(SLOT)] == [("incumbent", middling)]
+    finally:
+        books.close()
+
+
+def test_a_seat_without_evidence_passes_to_the_next_and_blames_nobody():
+    books = Books()
+    try:
+        for candidate in (first := books.submit(1), second := books.submit(2)):
+            books.judge(candidate, True)
+        books.now += books.registry.slots[SLOT].slot.shadow.seat_time + 1
+        books.settle()
+        assert [books.ledger.find(each.id).state for each in (first, second)] == [State.STAGING, State.SHADOW]
+    finally:
+        books.close()
