@@ -23,7 +23,12 @@ from interlock.gates.prover.kernel_relax import bend, outside_domain, relax_bend
 from interlock.gates.prover.program import Reals
 
 BOUNDED, EMPTY = -1, -2
-_ERROR_PER_VARIABLE = 2.0**-52
+
+
+@compiled
+def _pad(variables: int) -> float:
+    """Back-substitution's own sums may run over every variable."""
+    return p.PAD + 2.0**-52 * variables
 
 
 @compiled
@@ -61,8 +66,7 @@ def _bound_group(code: Code, work: Work, box: Reals, step: int) -> int:
         live += size > 0.0
         sizes += size
     work.tally[k.EFFORT] += 16 + live * stride // 8
-    # The back-substitution's own sums run over every variable.
-    drift = numbers[start, k.DRIFT] + _ERROR_PER_VARIABLE * len(code.kinds)
+    drift, pad = numbers[start, k.DRIFT], _pad(len(code.kinds))
     for first in range(0, count, WIDTH):
         centre, radius, extent = lanes(0.0), lanes(0.0), lanes(0.0)
         for term in range(live):
@@ -79,8 +83,10 @@ def _bound_group(code: Code, work: Work, box: Reals, step: int) -> int:
             size = sums[0, 2 * WIDTH + lane] + numbers[i, k.BIAS_SIZE]
             if not size * (1.0 + drift) <= numbers[i, k.TOP]:
                 return int(i)
-            error = work.errors[i] = drift * size + numbers[i, k.UNDERFLOW] * sizes
-            middle, reach = 0.5 * sums[0, lane] + numbers[i, k.BIAS], 0.5 * sums[0, WIDTH + lane] + error
+            middle, reach = 0.5 * sums[0, lane] + numbers[i, k.BIAS], 0.5 * sums[0, WIDTH + lane]
+            rounded = abs(middle) + reach if numbers[i, k.ONE_ROUNDING] else size
+            work.errors[i] = drift * rounded + pad * size + numbers[i, k.UNDERFLOW] * sizes
+            reach += work.errors[i]
             box[LOW, i], box[HIGH, i] = max(box[LOW, i], middle - reach), min(box[HIGH, i], middle + reach)
             if box[LOW, i] > box[HIGH, i]:
                 return EMPTY
@@ -91,7 +97,7 @@ def _bound_group(code: Code, work: Work, box: Reals, step: int) -> int:
 def _bound_maps(code: Code, work: Work, box: Reals, step: int) -> int:
     numbers, planes, arguments = code.numbers, work.planes, code.arguments
     start, count = code.steps[step, k.START], code.steps[step, k.COUNT]
-    pad = p.PAD + _ERROR_PER_VARIABLE * len(code.kinds)
+    pad = _pad(len(code.kinds))
     work.tally[k.EFFORT] += 8 * count
     for i in range(start, start + count):
         kind, a, b, c = code.kinds[i], arguments[i, 0], arguments[i, 1], arguments[i, 2]

@@ -14,7 +14,7 @@ from interlock.gates.prover.kernel_bound import narrow, shrink
 from interlock.gates.prover.kernel_jit import WIDTH, compiled, lanes, load, store, times_plus, total
 from interlock.gates.prover.kernel_layout import ABOVE, BELOW, CHANGE, HIGH, LOW, OFFSET, Code, Work
 from interlock.gates.prover.kernel_relax import map_value
-from interlock.gates.prover.program import Reals
+from interlock.gates.prover.program import PAD, Reals
 
 _BLEND_RATE = 0.2
 _MULTIPLIER_RATE = 0.1
@@ -157,12 +157,14 @@ def close_clause(code: Code, work: Work, box: Reals, clause: int, rounds: int) -
         for atom in range(first, last):
             weight = box[k.WEIGHT, atom] = box[k.WEIGHT, atom] / weights
             factors[code.atoms[atom]] += weight * code.signs[atom]
-            offset -= weight * code.thresholds[atom]
+            reach = max(-box[LOW, code.atoms[atom]], box[HIGH, code.atoms[atom]])
+            offset -= weight * (code.thresholds[atom] + PAD * (abs(code.thresholds[atom]) + reach))
         for i in range(code.inputs, size):
             if box[k.CUT, i] != 0.0:
                 pull = box[k.CUT, i] * box[k.MULTIPLIER, i]
                 factors[i] -= pull
                 offset += pull * (box[LOW, i] if box[k.CUT, i] > 0.0 else box[HIGH, i])
+                offset -= PAD * abs(pull) * max(-box[LOW, i], box[HIGH, i])
         offset += pull_back(code, work, box, len(code.steps))
         least = shrink(region, work.slopes, offset)
         if least > 0.0:

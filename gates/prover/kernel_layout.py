@@ -21,7 +21,7 @@ from interlock.gates.prover.program import Clause, Flags, Ids, Linear, Map, Node
 START, COUNT, TERMS, SOURCES, WEIGHTS, STRIDE = range(6)
 # Columns of Code.numbers for a Map's variable, and for a Linear's.
 P, Q, R, RELATIVE, ABSOLUTE, OF_ARGUMENT, TOP = range(7)
-BIAS, BIAS_SIZE, DRIFT, UNDERFLOW = range(4)
+BIAS, BIAS_SIZE, DRIFT, UNDERFLOW, ONE_ROUNDING = range(5)
 # Rows of a box. Besides bounds it carries where its parent's optimiser stopped: BLEND between each Map's two planes
 # (negative if unset), the MULTIPLIER of each variable that was CUT from below (1) or above (-1), and each atom's
 # WEIGHT. OPEN is per clause, and then holds the box's promise: the lower, the likelier it holds a counterexample.
@@ -158,6 +158,7 @@ def lay_out(program: Program, bounds: Bounds, clauses: Sequence[Clause], finite:
         else:
             numbers[span, BIAS], numbers[span, BIAS_SIZE] = node.bias[index].ravel(), node.bias_size[index].ravel()
             numbers[span, DRIFT], numbers[span, UNDERFLOW], numbers[span, TOP] = node.drift, node.underflow, node.top
+            numbers[span, ONE_ROUNDING] = node.roundings <= 1
             padded = _padded(node, index)
             steps.append(_groups(node, len(index), padded, start, source_at, weight_at))
             sources.append(renumber[node.sources[index]].ravel())

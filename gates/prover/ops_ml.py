@@ -116,6 +116,12 @@ def _forest(call: Call) -> Tensor | list[Tensor]:
     if aggregate not in ("SUM", "AVERAGE"):
         raise Unsupported(f"the aggregate_function {aggregate}")
     base = _numbers(call, "base_values", [0.0])
+    if base.any() and width > (1 if regressor else 2):
+        # The runtime drops the base value of a target that no leaf of a row has a weight for.
+        weighted, tree_of = np.zeros(leaves.shape, dtype=np.bool_), np.array(call.attribute("nodes_treeids"))
+        weighted[at, columns] = weighted[np.array(call.attribute("nodes_modes")) != b"LEAF"] = True
+        if not np.any([weighted[tree_of == tree].all(axis=0) for tree in np.unique(tree_of)], axis=0).all():
+            raise Unsupported("a base value for a target that a row's leaves may all leave out")
     scores = b.add(b.total(trees, 1 / trees.shape[-1] if aggregate == "AVERAGE" else 1.0), base)
     if regressor:
         if call.attribute("post_transform", "NONE") != "NONE":

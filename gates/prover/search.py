@@ -161,8 +161,10 @@ class Search:
         self.least = max(self.least, float(work.tally[k.LEAST]))
         crowded = len(self._waiting) * self._layout.root.nbytes > _MAX_WAITING_BYTES
         for box in work.stack[:left]:
-            promise = -np.inf if crowded else float(box[k.OPEN, len(self._layout.code.clauses) - 1])
-            heapq.heappush(self._waiting, (promise, -next(self._order), box.copy()))
+            promise, order = float(box[k.OPEN, len(self._layout.code.clauses) - 1]), next(self._order)
+            # Around a box that is stuck lie many more like it, so its neighbours go last, and the largest first.
+            rank = (-np.inf, -order) if crowded else (np.inf, order) if stuck_at >= 0 else (promise, -order)
+            heapq.heappush(self._waiting, (*rank, box.copy()))
         if margin < np.inf and not self.found:
             self.found = self._confirm(work.best.copy())
             # A point that the runtime did not bear out is not worth stopping for again.

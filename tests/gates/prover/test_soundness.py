@@ -27,12 +27,39 @@ CONSTANTS = {
     "kernel2": _random.normal(size=(1, 1, 2, 2)),
     "pair": [0.7, -1.3],
     "positive": [0.5, 1.0, 2.0, 3.0],
-    "low": -0.3, "high": 0.7, "two": 2.0, "three": 3.0, "half": 0.5, "odd": 1.7, "eps": 1e-5, "step": 0.05,
-    "one": 1.0, "root2": 1.41421, "cubic": 0.044715, "tilt": 0.7978845608, "minus2": -2.0,
-    "first": [0], "second": [1], "last": [-1], "far": [-9], "end": [4], "mixed": [2, 0, 3, 0], "axis": 1,
-    "row": [1, -1], "square": [1, 2, 2], "line": [1, 1, 4], "image": [1, 1, 2, 2], "pads": [0, 1, 0, 2],
-    "places": [[0, 1], [0, 3]], "picks": [[3, 1]], "twice": [1, 2], "wide": [1, 2, 4], "yes": True,
-    "zero8": np.uint8(120), "signed": np.int8(0), "w8": _random.integers(-127, 128, (4, 4)).astype(np.int8),
+    "low": -0.3,
+    "high": 0.7,
+    "two": 2.0,
+    "three": 3.0,
+    "half": 0.5,
+    "odd": 1.7,
+    "eps": 1e-5,
+    "step": 0.05,
+    "one": 1.0,
+    "root2": 1.41421,
+    "cubic": 0.044715,
+    "tilt": 0.7978845608,
+    "minus2": -2.0,
+    "first": [0],
+    "second": [1],
+    "last": [-1],
+    "far": [-9],
+    "end": [4],
+    "mixed": [2, 0, 3, 0],
+    "axis": 1,
+    "row": [1, -1],
+    "square": [1, 2, 2],
+    "line": [1, 1, 4],
+    "image": [1, 1, 2, 2],
+    "pads": [0, 1, 0, 2],
+    "places": [[0, 1], [0, 3]],
+    "picks": [[3, 1]],
+    "twice": [1, 2],
+    "wide": [1, 2, 4],
+    "yes": True,
+    "zero8": np.uint8(120),
+    "signed": np.int8(0),
+    "w8": _random.integers(-127, 128, (4, 4)).astype(np.int8),
 }
 
 UNARY = "Abs Atan Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Log LogSoftmax Mish Neg"
@@ -85,8 +112,8 @@ SAME_SHAPE = {
     "CumSum": "t = CumSum<exclusive=1, reverse=1>(x, axis)",
     "BatchNormalization": f"{OTHER} t = BatchNormalization(o, c, b, c, positive)",
     "LayerNormalization": "t = LayerNormalization(x, c, b)",
-    "spelled-out LayerNormalization": "m = ReduceMean(x, last); d = Sub(x, m); s = Pow(d, two); v = ReduceMean(s, last);"
-    "e = Add(v, eps); r = Sqrt(e); n = Div(d, r); g = Mul(n, c); t = Add(g, b)",
+    "spelled-out LayerNormalization": "m = ReduceMean(x, last); d = Sub(x, m); s = Pow(d, two);"
+    "v = ReduceMean(s, last); e = Add(v, eps); r = Sqrt(e); n = Div(d, r); g = Mul(n, c); t = Add(g, b)",
     "quantise": QUANTISED + "t = Identity(d)",
     "quantised product": QUANTISED + "v = DequantizeLinear(w8, step, signed); m = MatMul(d, v);"
     "r = QuantizeLinear(m, half, zero8); t = DequantizeLinear(r, half, zero8)",
@@ -111,7 +138,8 @@ CASES = {
     "Conv": "s = Reshape(x, square); t = Conv<group=2, pads=[1, 0]>(s, kernel, pair)",
     "strided Conv": 's = Reshape(x, line); t = Conv<strides=[3], auto_pad="SAME_LOWER">(s, kernel)',
     "Conv 2-D": "s = Reshape(x, image); t = Conv<pads=[1, 1, 1, 0], dilations=[2, 1]>(s, kernel2)",
-    "folded Conv": "s = Reshape(x, line); v = Conv(s, kernel); p = Abs(pair); t = BatchNormalization(v, pair, pair, pair, p)",
+    "folded Conv": "s = Reshape(x, line); v = Conv(s, kernel); p = Abs(pair);"
+    "t = BatchNormalization(v, pair, pair, pair, p)",
     **{n: f"s = Reshape(x, line); t = {n}<kernel_shape=[2], pads=[1, 1]>(s)" for n in ("MaxPool", "AveragePool")},
     **{name: f"s = Reshape(x, square); t = {name}(s)" for name in ("GlobalMaxPool", "GlobalAveragePool")},
     "InstanceNormalization": "s = Reshape(x, square); t = InstanceNormalization(s, pair, pair)",
@@ -119,7 +147,8 @@ CASES = {
     "RMSNormalization": "t = RMSNormalization(x, c)",
     "Swish": "t = Swish<alpha=1.5>(x)",
     **{
-        name: f"s = Reshape(x, line); u = Concat<axis=0>(s, s); h = Tanh(s); t = {op}(u, cell{n}, back{n}, bias{n}, , h)"
+        name: f"s = Reshape(x, line); u = Concat<axis=0>(s, s); h = Tanh(s); t = {op}"
+        f"(u, cell{n}, back{n}, bias{n}, , h)"
         for name, op, n in [
             ("RNN", "RNN<hidden_size=4>", 1),
             ("GRU", "GRU<hidden_size=4>", 3),
@@ -141,7 +170,7 @@ CASES = {
     "LinearRegressor": "t = ai.onnx.ml.LinearRegressor<coefficients=[1.0, -2.0, 0.1, 3.0], intercepts=[0.5]>(x)",
     "LinearClassifier": "l, t = ai.onnx.ml.LinearClassifier<coefficients=[1.0, -2.0, 0.1, 3.0, 0.0, 1.0, 1.0, 2.0],"
     'intercepts=[0.5, 0.0], classlabels_ints=[0, 1], post_transform="SOFTMAX">(x)',
-    "TreeEnsembleRegressor": f"t = ai.onnx.ml.TreeEnsembleRegressor<{TREE.format('target')}, target_ids=[0,1,0,1,1],"
+    "TreeEnsembleRegressor": f"t = ai.onnx.ml.TreeEnsembleRegressor<{TREE.format('target')}, target_ids=[0,0,0,1,1],"
     "n_targets=2, base_values=[0.5, 0.25]>(x)",
     **{
         f"TreeEnsembleClassifier {labels}": f"l, t = ai.onnx.ml.TreeEnsembleClassifier<{TREE.format('class')},"
@@ -273,7 +302,10 @@ def test_many_random_graphs(names, sources, seed):
     check_graph(names, sources, seed)
 
 
-@pytest.mark.parametrize("name", ["Tanh", "Sigmoid", "Exp", "Log", "Sqrt", "Sin", "Cos", "Erf", "Softplus", "Elu", "Gelu", "Silu", "Atan", "Softsign"])
+CURVES = "Tanh Sigmoid Exp Log Sqrt Sin Cos Erf Softplus Elu Gelu Silu Atan Softsign"
+
+
+@pytest.mark.parametrize("name", CURVES.split())
 def test_this_machines_kernels_use_under_half_of_their_allowance(name):
     x = np.arange(0, 2**32, 20011, dtype=np.uint64).astype(np.uint32).view(np.float32)
     body = "s = Sigmoid(x); y = Mul(x, s)" if name == "Silu" else f"y = {name}(x)"
