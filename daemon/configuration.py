@@ -7,7 +7,7 @@ from pathlib import Path
 
 from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.intake import being_written
-from interlock.daemon.manifest import FrozenSlot, files_of, freeze
+from interlock.daemon.manifest import FrozenSlot, code_files, files_of, freeze
 from interlock.daemon.site import Site, load_site
 from interlock.daemon.state import StateFolder
 from interlock.gates.policy import SlotPolicy, load_slot
@@ -49,7 +49,7 @@ def _open_for_writing(path: Path) -> bool:
 class Loaded:
     site: Site
     slots: list[FrozenSlot]
-    sources: list[Path]
+    tables: list[Path]
 
 
 class Configuration:
@@ -58,7 +58,8 @@ class Configuration:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.site = load_site(self.path)
-        self._slots = load_slots(self.site)
+        load_slots(self.site)  # a bad slot is refused before any state is made
+        self._sources: list[Path] = []
         self._tried: Stamps = {}
         self._seen: tuple[Stamps, float] = ({}, 0.0)
 
@@ -80,12 +81,14 @@ class Configuration:
             if getattr(site, key) != getattr(self.site, key):
                 raise BadConfig(f"{self.path}: {key} can change only at a restart")
         slots = load_slots(site)
-        data = _stamps([file for slot in slots.values() for file in _sources(slot)])
+        tables = [file for slot in slots.values() for file in files_of(slot)]
+        others = [file for slot in slots.values() for file in (*code_files(slot), slot.profile) if file]
+        data = _stamps(tables + others)
         frozen = [freeze(slot, StateFolder(site.state)) for slot in slots.values()]
-        self.site, self._slots = site, slots
+        self.site, self._sources = site, list(data)
         # Stamps from before each file was read, so that an edit during the load is seen as a change.
         self._tried = {path: (data | before).get(path, stamp) for path, stamp in self._look().items()}
-        return Loaded(site, frozen, list(data))
+        return Loaded(site, frozen, tables)
 
     def forget(self) -> None:
         """Makes the files count as changed, so that they are loaded again."""
@@ -96,8 +99,4 @@ class Configuration:
             files = self.site.slot_files()
         except BadConfig:
             files = []
-        return _stamps([self.path, *files, *(file for slot in self._slots.values() for file in _sources(slot))])
-
-
-def _sources(slot: SlotPolicy) -> list[Path]:
-    return [*files_of(slot), *filter(None, [slot.profile])]
+        return _stamps([self.path, *files, *self._sources])

@@ -16,7 +16,7 @@ from interlock.controller.binding import Binding
 from interlock.controller.prediction import Abstention
 from interlock.controller.runner import Model, ModelError
 from interlock.controller.selftest import prepare_model
-from interlock.daemon.manifest import FrozenSlot, table_path, thaw, verify_files
+from interlock.daemon.manifest import FrozenSlot, table_path, thaw, verify_code, verify_files
 from interlock.daemon.observer import Observer
 from interlock.daemon.state import StateFolder
 from interlock.daemon.verdicts import overall, verdict_body
@@ -69,6 +69,7 @@ def _load(state: StateFolder, model: dict[str, Any]) -> Model:
 def hear(work: Work, scratch: Path, looks: Path) -> tuple[Dataset, Verdict]:
     """Judges the stored candidate that the job names. Writes only under `scratch` and `looks`."""
     job, state, slot = work.job, work.state, work.frozen.slot
+    verify_code(work.frozen)
     keep_private(*map(Path, job["private"]))
     data, baselines = _dataset(job["manifest"], state), []
     for role, identity, model in job["baselines"]:

@@ -21,7 +21,10 @@ _FILE = "$file"
 
 @dataclass(frozen=True)
 class FrozenSlot:
-    """`policy` and `data` do not depend on the names or places of files. `manifest` names the whole, in the store."""
+    """`policy` and `data` do not depend on the names or places of files. `manifest` names the whole, in the store.
+
+    `code` is the digest of the slot's own simulator, which is part of the policy and is not stored.
+    """
 
     slot: SlotPolicy
     manifest: str
@@ -29,6 +32,7 @@ class FrozenSlot:
     data: str
     files: tuple[str, ...]
     unreadable: tuple[str, ...]
+    code: str | None
 
     def to_record(self) -> dict[str, Any]:
         return {"manifest": self.manifest, "policy": self.policy, "data": self.data, "files": list(self.files)}
@@ -38,6 +42,24 @@ def files_of(slot: SlotPolicy) -> list[Path]:
     found: list[Path] = []
     _swap(_fields(slot), Path, found.append)
     return found
+
+
+def code_files(slot: SlotPolicy) -> list[Path]:
+    return _code(slot)[1]
+
+
+def _code(slot: SlotPolicy) -> tuple[str | None, list[Path]]:
+    """The digest and the files of the slot's own simulator. If it cannot be read, the rollout gate says why."""
+    with contextlib.suppress(BadEnvironment):
+        if slot.gates.rollout and not slot.gates.rollout.waive:
+            code = slot.gates.rollout.code(slot)
+            return code.digest, [slot.folder / name for name in code.files]
+    return None, []
+
+
+def verify_code(frozen: FrozenSlot) -> None:
+    if _code(frozen.slot)[0] != frozen.code:
+        raise BadEnvironment("the slot's simulator has been edited since this policy was frozen")
 
 
 def freeze(slot: SlotPolicy, state: StateFolder) -> FrozenSlot:
@@ -51,7 +73,7 @@ def freeze(slot: SlotPolicy, state: StateFolder) -> FrozenSlot:
         with file:
             return {_FILE: state.sealed.put(file), "name": path.name}
 
-    document = {"slot": _swap(_fields(slot), Path, seal), "folder": str(slot.folder)}
+    document = {"slot": _swap(_fields(slot), Path, seal), "folder": str(slot.folder), "code": _code(slot)[0]}
     return thaw(state.store.put_json(document), state)
 
 
@@ -67,7 +89,8 @@ def thaw(manifest: str, state: StateFolder) -> FrozenSlot:
     return FrozenSlot(
         slot,
         manifest,
-        policy=digest_of(_swap(document["slot"], dict, lambda _: _FILE)),
+        policy=digest_of([_swap(document["slot"], dict, lambda _: _FILE), document["code"]]),
+        code=document["code"],
         data=digest_of([reference[_FILE] for reference in references]),
         files=tuple(reference[_FILE] for reference in references if reference[_FILE]),
         unreadable=tuple(reference["problem"] for reference in references if not reference[_FILE]),

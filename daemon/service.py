@@ -186,7 +186,7 @@ class Service:
     def _adopt(self, loaded: Loaded) -> None:
         self.registry.adopt(loaded.slots)
         self.inbox.site = self.judges.site = self.trials.site = loaded.site
-        self.judges.private = [loaded.site.state, loaded.site.inbox, self.keys_folder, *loaded.sources]
+        self.judges.private = [loaded.site.state, loaded.site.inbox, self.keys_folder, *loaded.tables]
         self.notes.alert(Alert.CONFIG, "", None)
         for name in self.registry.slots:
             admission.count_looks(self.registry, name)

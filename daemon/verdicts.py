@@ -9,7 +9,19 @@ from typing import Any
 from interlock.artifacts.store import Store, digest_of
 from interlock.gates.result import GateResult, Status, plain
 
-TOOLS = ("interlock", "numpy", "onnx", "onnxruntime", "onnxscript", "scipy", "numba", "pyarrow", "torch")
+TOOLS = (
+    "interlock",
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "onnxscript",
+    "scipy",
+    "numba",
+    "pyarrow",
+    "torch",
+    "gymnasium",
+    "mujoco",
+)
 
 
 def candidate_id(*identity: str) -> str:
@@ -18,7 +30,8 @@ def candidate_id(*identity: str) -> str:
 
 @cache
 def tool_versions() -> dict[str, str]:
-    return {"python": platform.python_version(), **{name: importlib.metadata.version(name) for name in TOOLS}}
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in TOOLS}
+    return {"python": platform.python_version(), **{name: each.version for name, each in found.items() if each}}
 
 
 def overall(gates: Sequence[GateResult]) -> Status:
@@ -51,7 +64,7 @@ def verdict_body(store: Store, gates: Sequence[GateResult], model: dict[str, Any
         "evidence": store.put_json([gate.to_json() for gate in gates]),
         "model": model,
         "score": plain(evidence.get("accuracy", {}).get("score")),
-        "tracked": plain(evidence.get("generalisation", {}).get("tracked", {})),
+        "tracked": plain({name: value for gate in gates for name, value in gate.evidence.get("tracked", {}).items()}),
         "counterexamples": plain(evidence.get("envelope", {}).get("counterexamples", []))[:16],
         "tools": tool_versions(),
     }
