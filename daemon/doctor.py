@@ -29,6 +29,7 @@ from interlock.daemon.site import Site, load_site
 from interlock.daemon.state import StateFolder
 from interlock.daemon.terminal import when
 from interlock.daemon.webhook import read_key
+from interlock.gates.holdout import HoldoutPolicy
 from interlock.gates.policy import SlotPolicy
 
 Level = Literal["ok", "warn", "fail"]
@@ -116,7 +117,7 @@ class _Doctor:
                 with contextlib.suppress(FileNotFoundError, IsADirectoryError):  # the review names these
                     path.open("rb").close()
             dataset = Dataset(slot, rehearsal=False)
-            problems = dataset.review()
+            problems = dataset.review() or _too_thin(slot, dataset)
             for problem in problems:
                 yield "fail", f"{slot.name}: {problem}", "mend the table or the slot; the daemon notices by itself"
             if not problems:
@@ -243,6 +244,15 @@ class _Doctor:
 
 def _tables(slot: SlotPolicy) -> list[Path]:
     return [value for _, value in slot.data if isinstance(value, Path)]
+
+
+def _too_thin(slot: SlotPolicy, dataset: Dataset) -> list[str]:
+    policies = [each for each in slot.gates.sequence.values() if isinstance(each, HoldoutPolicy) and not each.waive]
+    if not policies or (holdout := dataset.holdout) is None:
+        return []
+    needed = max(policy.min_rows for policy in policies)
+    inside = sum(int(slot.signature.regime.contains(chunk.x).sum()) for chunk, _ in holdout.chunks())
+    return [f"the holdout has {inside:,} rows inside the regime, and {needed:,} are needed"] if inside < needed else []
 
 
 def _close(path: Path, service: Account) -> str:

@@ -17,12 +17,12 @@ MEASURED = {
     "accuracy": "rmse error_rate trivial regression slice overall evidence leak not_finite",
     "calibration": "coverage sigma_bins crps region reliability debiased_ece ece brier evidence",
     "envelope": "limit time_limit",
-    "parity": "",
+    "parity": "typical corners range precision batch non_finite",
     "abstention": "near far several ood false_abstention evidence",
-    "reproducibility": "",
+    "reproducibility": "difference control",
     "claims": "declared regime",
-    "latency": "",
-    "generalisation": "",
+    "latency": "p99",
+    "generalisation": "band distance coverage effect adaptation evidence",
     "rollout": "reference success command handover lift tracking paired_regressions first_failure",
 }
 # One check, whose code tells how it ended.
