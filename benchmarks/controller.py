@@ -112,6 +112,7 @@ def trial(sizes: tuple[int, ...], seconds: float, swaps: bool, paced: bool, fold
     from interlock.artifacts.releases import Repository
     from interlock.controller.binding import Binding
     from interlock.controller.config import Config, write_enrolment
+    from interlock.controller.distance import TrainingDistance
     from interlock.controller.prediction import Abstention
     from interlock.controller.puller import Puller
     from interlock.controller.release import Entry, Release
@@ -126,9 +127,11 @@ def trial(sizes: tuple[int, ...], seconds: float, swaps: bool, paced: bool, fold
     routing = Routing(max_consecutive=10**9, risk=(RiskRule("fast", "high", ("abs(x1) > 2",)),))
     repository = Repository(folder / "releases", "bench", make_keys(folder / "keys", time.time()))
 
+    centres = TrainingDistance.fit(np.random.default_rng(0).uniform(-1, 1, (4096, sizes[0]))).to_json()
+
     def publish(serial: int) -> None:
         model = Model(mlp(sizes, serial), Binding("x", {"value": "y"}))
-        prepared = prepare_model(model, signature, None)
+        prepared = prepare_model(model, signature, None) | {"training_distance": centres}
         entry = Entry.of(str(serial), "mlp", model.onnx, model.binding, Abstention(), prepared, {}, max_latency=0.01)
         repository.publish(Release(serial, "bench", signature, routing, 0, "", entry), time.time())
 

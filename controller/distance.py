@@ -18,6 +18,7 @@ ROWS_PER_CENTRE = 16
 MAX_ROWS = 8192
 ROUNDS = 8
 QUANTILE = 0.99
+DECIMALS = 4  # of the unit; shorter numbers load faster beside a control loop
 SMALLEST_UNIT = 1e-3  # for data that sits on a few exact points
 
 
@@ -44,7 +45,7 @@ class TrainingDistance:
             centres = np.array([fitted[nearest == index].mean(axis=0) for index in np.unique(nearest)])
         standardised = cls(np.zeros_like(mean), np.ones_like(scale), centres)
         unit = max(float(np.quantile(standardised(rows), QUANTILE)), SMALLEST_UNIT)
-        return cls(mean, scale * unit, centres / unit)
+        return cls(mean, scale * unit, (centres / unit).round(DECIMALS))
 
     @cached_property
     def _expanded(self) -> tuple[Floats, Floats]:
@@ -54,7 +55,9 @@ class TrainingDistance:
         """For one row or many."""
         weights, squares = self._expanded
         z = (x - self.mean) / self.scale
-        squared = np.minimum.reduce(z.dot(weights) + squares, axis=-1) + np.vecdot(z, z)
+        excess = z.dot(weights) + squares
+        # For one row, the first form costs a third of the second.
+        squared = excess[excess.argmin()] + z.dot(z) if z.ndim == 1 else excess.min(axis=1) + np.vecdot(z, z)
         distance: Floats = abs(squared) ** 0.5  # rounding can take an exact 0 below it
         return distance
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
@@ -16,6 +17,7 @@ from interlock.controller.config import BadControllerConfig, Config
 
 CHUNK_BYTES = 1 << 16
 MAX_REPLY_BYTES = 4096
+SLOWEST = 1024  # bytes a second, so that a trickle cannot hold back the next poll for ever
 
 # One more try at once covers a kept-alive connection that the server has closed. Every request can be repeated safely.
 _RETRY = urllib3.Retry(1, redirect=False, allowed_methods=None, respect_retry_after_header=False)
@@ -63,12 +65,16 @@ def _request(
 ) -> Generator[bytes, None, None]:
     try:
         response = pool.request(method, url, body=body, headers=headers, redirect=False, preload_content=False)
+        deadline = time.monotonic() + pool.connection_pool_kw["timeout"]
         try:
             if not 200 <= response.status < 300:
                 said = " ".join(response.read(MAX_REPLY_BYTES).decode(errors="replace").split())[:200]
                 said = "" if said.startswith("<") else "".join(filter(str.isprintable, said))
                 raise DownloadHTTPError(f"{url} answers {response.status} {said}".strip(), response.status)
-            yield from response.stream(CHUNK_BYTES)
+            while chunk := response.read1(CHUNK_BYTES):
+                if time.monotonic() > (deadline := deadline + len(chunk) / SLOWEST):
+                    raise DownloadError(f"{url} arrives at less than {SLOWEST} bytes a second")
+                yield chunk
         finally:
             response.close()  # a reply that was read to its end has already given its connection back
             response.release_conn()

@@ -1,5 +1,6 @@
 """`current/manifest.json`: all that a controller in any language needs to apply a model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from interlock.controller.release import Entry, Release
 from interlock.controller.routing import BEFORE_RUN, CONFIDENCE, DualGate
 
 
-def gate_for(release: Release, entry: Entry) -> DualGate:
-    distance = TrainingDistance.from_json(entry.training_distance) if entry.training_distance else None
+def gate_for(release: Release, entry: Entry, centres: Mapping[str, Any] | None = None) -> DualGate:
+    distance = TrainingDistance.from_json(centres) if centres else None
     return DualGate(release.signature, release.routing, entry.binding, entry.abstention, distance)
 
 

@@ -1,5 +1,6 @@
 """What a model said about some rows, and the test of whether it abstained."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -10,10 +11,17 @@ import numpy as np
 from interlock.controller.signature import LARGEST, Box, Floats, Mask
 
 ABSTAIN_AT = 0.5
+FEW_CLASSES = 32  # up to here, Python's floats are quicker than numpy's calls
 
 
-def top_two(scores: Floats, logits: bool) -> tuple[Floats, Floats]:
+def top_two(scores: Floats, logits: bool) -> tuple[Any, Any]:
     """The probabilities of the best class and of the next, for one row of scores or for many."""
+    if scores.ndim == 1 and len(scores) <= FEW_CLASSES:
+        row = sorted(scores.tolist())
+        if not logits:
+            return row[-1], row[-2]
+        weights = [math.exp(score - row[-1]) for score in row]
+        return 1 / (total := sum(weights)), weights[-2] / total
     ranked = scores.astype(np.float64)
     ranked.sort()
     if logits:

@@ -73,15 +73,16 @@ class Puller:
             raise Refused(mismatch)
         if entry.shape != release.signature.shape:
             raise Refused("it was gated for other inputs or outputs than the slot now has")
-        onnx, golden = self.fetched(entry).content
+        onnx, vectors = self.fetched(entry).content
+        golden = json.loads(vectors)
         try:
             model = self._model
             if model is None or model.identity != entry.identity:
                 model = Model(onnx, entry.binding)
-            engine = Engine(model, gate_for(release, entry))
+            engine = Engine(model, gate_for(release, entry, golden["training_distance"]))
         except ModelError as error:
             raise Refused(f"ONNX Runtime {ort.__version__} cannot run it: {error}") from None
-        check_golden(engine, json.loads(golden))
+        check_golden(engine, golden)
         self._model = model
         return engine
 

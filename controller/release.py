@@ -43,7 +43,6 @@ class Entry:
     shape: list[Any]
     binding: Binding
     abstention: Abstention
-    training_distance: Mapping[str, Any] | None
     max_latency: float | None
     evidence: Mapping[str, Any]
     content: tuple[bytes, ...] = field(default=(), compare=False, repr=False)
@@ -61,11 +60,10 @@ class Entry:
         max_latency: float | None = None,
     ) -> Self:
         """An entry to publish. `prepared` is what `selftest.prepare_model` made."""
-        golden, distance = to_bytes(prepared["golden"]), prepared["training_distance"]
+        # The centres go with the golden vectors, so that the descriptions that every swap reads and writes stay small.
+        golden = to_bytes({**prepared["golden"], "training_distance": prepared["training_distance"]})
         files, evidence = (sha256(onnx), sha256(golden)), json.loads(to_bytes(evidence))
-        return cls(
-            id, name, files, prepared["shape"], binding, abstention, distance, max_latency, evidence, (onnx, golden)
-        )
+        return cls(id, name, files, prepared["shape"], binding, abstention, max_latency, evidence, (onnx, golden))
 
     @property
     def identity(self) -> str:
@@ -80,7 +78,6 @@ class Entry:
             "shape": self.shape,
             "binding": self.binding.to_json(),
             "abstention": self.abstention.to_json(),
-            "training_distance": self.training_distance,
             "max_latency": self.max_latency,
             "evidence": self.evidence,
         }
@@ -94,7 +91,6 @@ class Entry:
             fields["shape"],
             Binding.from_json(fields["binding"]),
             Abstention.from_json(fields["abstention"]),
-            fields["training_distance"],
             fields["max_latency"],
             fields["evidence"],
         )

@@ -138,21 +138,21 @@ class DualGate:
 
     def derive(self, rows: Floats) -> None:
         """Fills the cells that follow from the inputs and the model's outputs, in one row or many."""
-        parts = self.parts
+        parts, cells = self.parts, rows.T
         if self._distance is not None:
-            rows[..., parts[DISTANCE].start] = self._distance(rows[..., parts["x"]])
+            cells[parts[DISTANCE].start] = self._distance(cells[parts["x"]].T)
         if self._scores is None:
             return
-        scores = rows[..., parts[self._scores]]
+        scores = cells[parts[self._scores]].T
         if "value" not in self.binding.outputs:
-            rows[..., parts["value"].start] = scores.argmax(axis=-1)
+            cells[parts["value"].start] = scores.argmax(-1)
         from_scores = "confidence" in parts and "confidence" not in self.binding.outputs
         if from_scores or "margin" in parts:
             best, second = top_two(scores, logits=self._scores == "logits")
             if from_scores:
-                rows[..., parts["confidence"].start] = best
+                cells[parts["confidence"].start] = best
             if "margin" in parts:
-                rows[..., parts["margin"].start] = best - second
+                cells[parts["margin"].start] = best - second
 
     def broken(self, holds: Mask) -> dict[str, Mask]:
         """From which inequalities hold, in one row or many: whether a rule is broken, and which risk rules fire."""

@@ -5,7 +5,7 @@ meets a limit of 0.1. Past that, limits are exact and inclusive. Every test is f
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -146,9 +146,8 @@ class Signature:
         return np.asarray(self.limits.contains(command) & self.rules.hold(x, command).all(axis=-1))
 
     def to_json(self) -> dict[str, Any]:
-        fields = asdict(self)
-        fields["rules"] = fields.pop("rule_texts")
-        return fields
+        inputs, outputs = (tuple(dict(vars(column)) for column in side) for side in (self.inputs, self.outputs))
+        return {"task": self.task, "inputs": inputs, "outputs": outputs, "rules": self.rule_texts}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:

@@ -80,7 +80,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.folder, self.cut, self.refuse = folder, None, None
+        self.folder, self.cut, self.refuse, self.trickle = folder, None, None, False
         self.requests, self.reports, self.traffic = [], [], []
         self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -104,6 +104,12 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.refuse or not path.is_file():
             return self.reply(self.server.refuse or 404)
         content = path.read_bytes()
+        if self.server.trickle:
+            self.reply(200, b"", len(content))
+            for byte in content:
+                time.sleep(0.02)
+                self.wfile.write(bytes([byte]))
+            return None
         self.close_connection = bool(self.server.cut and path.name.endswith(self.server.cut))
         return self.reply(200, content[: len(content) // 2] if self.close_connection else content, len(content))
 

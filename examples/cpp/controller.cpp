@@ -34,7 +34,9 @@ class Model {
     Ort::SessionOptions options;
     options.SetIntraOpNumThreads(1).AddConfigEntry("session.x64quantprecision", "1");
     session_ = Ort::Session(env, (folder / "model.onnx").c_str(), options);
-    check_golden(read_json(folder / "golden.json"));
+    const json golden = read_json(folder / "golden.json");
+    training_ = golden.at("training_distance");
+    check_golden(golden);
   }
 
   // Returns "admitted" and fills `command`, or else why the fallback must act.
@@ -92,12 +94,12 @@ class Model {
 
   // Fills the cells that follow from the others. One that stays NaN fails its bound.
   void derive() {
-    if (const json& train = model_.at("training_distance"); has("training_distance") && !train.is_null()) {
+    if (has("training_distance") && !training_.is_null()) {
       double nearest = INFINITY;
-      for (const json& centre : train.at("centres")) {
+      for (const json& centre : training_.at("centres")) {
         double squared = 0;
         for (size_t at = 0; at < size("x"); ++at) {
-          const double mean = train.at("mean").at(at), scale = train.at("scale").at(at), place = centre.at(at);
+          const double mean = training_.at("mean").at(at), scale = training_.at("scale").at(at), place = centre.at(at);
           squared += std::pow((row_[at] - mean) / scale - place, 2);
         }
         nearest = std::min(nearest, squared);
@@ -161,7 +163,7 @@ class Model {
     return "admitted";
   }
 
-  json model_, gate_, routing_;
+  json model_, gate_, routing_, training_;
   Ort::Session session_{nullptr};
   Row row_;
   int streak_ = 0;

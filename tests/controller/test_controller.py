@@ -4,11 +4,13 @@ import time
 
 import numpy as np
 import pytest
+from onnx.parser import parse_model
 from release_site import INPUTS, Site, affine, counter, entry_of, heater, onnx_of, until, with_golden_of
 
 from interlock.controller import Controller
 from interlock.controller.binding import Binding
 from interlock.controller.config import Config
+from interlock.controller.prediction import Abstention
 from interlock.controller.risk import RiskRule, Routing
 from interlock.controller.signature import Output, Signature
 
@@ -72,6 +74,25 @@ def test_a_model_that_would_hide_nan_never_sees_it(site, bad):
     (batch,) = site.batches()
     assert np.isnan(batch.proposed).all()
     assert np.isnan(batch.model_seconds).all()
+
+
+def test_outputs_of_other_types_and_ranks_and_one_in_two_roles_are_read_right(site):
+    text = """<ir_version: 9, opset_import: ["" : 17]>
+    odd (float[1, 2] x) => (double[1, 1] y, bool[1] flag) <float[2, 1] w = {1, 1}, float top = {20}> {
+        sum = MatMul(x, w)
+        y = Cast<to = 11>(sum)
+        most = ReduceMax<axes = [1], keepdims = 0>(x)
+        flag = Greater(most, top)
+    }"""
+    binding = Binding("x", {"value": "y", "sigma": "y", "abstain": "flag"}, single_row=True)
+    model = entry_of("a", parse_model(text).SerializeToString(), binding, abstention=Abstention((15.0,)))
+    with running(site, model) as controller:
+        assert controller.step(ROW).command == 11
+        assert [controller.step(x).reason for x in ([1, 15], [-9, 21], [-9, 20])] == [
+            "abstained",
+            "abstained",
+            "admitted",
+        ]
 
 
 def test_a_fallback_that_fails_repeats_the_last_command_and_is_reported(site):

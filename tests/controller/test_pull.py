@@ -200,7 +200,7 @@ def test_a_folder_copied_without_its_links_still_updates(site):
     assert site.puller(copy).revert().model == A
 
 
-@pytest.mark.parametrize("reverts", [False, True])
+@pytest.mark.parametrize("reverts", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_swap_survives_a_crash_at_any_write(site, reverts):
     install(site, A, B)
     site.publish(C, signature=heater(limit=30))
@@ -215,6 +215,14 @@ def test_a_swap_survives_a_crash_at_any_write(site, reverts):
         shutil.rmtree(site.machine)
         shutil.copytree(saved, site.machine, symlinks=True)
     assert seen == {("b", "b", 2, 0), ("a", "a", 2, 1) if reverts else ("c", "c", 3, 0)}
+
+
+def test_a_trickle_is_given_up_on(site):
+    site.config.write_text(site.config.read_text() + "timeout: 300ms\n")
+    site.publish(A)
+    site.server.trickle = True
+    with pytest.raises(Unreachable, match=r"bytes a second|timed out"):
+        site.pull()
 
 
 def test_a_mirror_is_never_sent_the_token(site):

@@ -100,6 +100,19 @@ def test_a_classifier_needs_both_confidence_and_margin():
     assert reasons == ["admitted", "low_confidence", "low_margin", "right", "non_finite_output"]
 
 
+@pytest.mark.parametrize("role", ["logits", "probabilities"])
+@pytest.mark.parametrize("classes", [2, 5, 40])
+def test_confidence_and_margin_are_those_of_the_prediction(role, classes):
+    output = Output("class", (0, classes - 1), tuple(map(str, range(classes))))
+    shares = np.random.default_rng(4).dirichlet([2 / classes] * classes, 300) + 1e-9
+    scores = np.log(shares) + 500 if role == "logits" else shares
+    gate = gate_for(Signature("classification", INPUTS, (output,)), Routing(0.4, 0.3), [role])
+    _, routed = route(gate, {"x": [[0, 0]] * 300, role: scores})
+    second, best = np.sort(Prediction({role: scores.astype(np.float32)}).probabilities)[:, -2:].T
+    assert (routed.admitted == ((best >= 0.4) & (best - second >= 0.3))).all()
+    assert 20 < routed.admitted.sum() < 280
+
+
 def test_the_cooldown_follows_a_run_of_model_steps_across_batches():
     gate = gate_for(HEATER, Routing(max_consecutive=2), ["value"])
     reasons, routed = route(gate, {"x": [[0, 10]] * 8, "value": [[v] for v in (9, 9, 9, -1, 9, 9, 9, 9)]}, streak=1)
