@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -25,9 +25,11 @@ Control = Callable[[Floats], Any]
 class Shipped:
     onnx: bytes
     binding: Binding
+    abstention: Abstention = field(default_factory=Abstention)
 
     def start(self, code: SlotCode, signature: Signature, envs: Sequence[Any]) -> "_Network":
-        return _Network(_load(self.onnx, json.dumps(self.binding.to_json())), signature, len(envs))
+        model = _load(self.onnx, json.dumps(self.binding.to_json()))
+        return _Network(model, DualGate(signature, Routing(), self.binding, self.abstention), len(envs))
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,8 @@ def _load(onnx: bytes, binding: str) -> Model:
 
 
 class _Network:
-    def __init__(self, model: Model, signature: Signature, rows: int) -> None:
-        self.model = model
-        self.gate = DualGate(signature, Routing(), model.binding, Abstention())
+    def __init__(self, model: Model, gate: DualGate, rows: int) -> None:
+        self.model, self.gate = model, gate
         self.state = model.initial_state(rows)
         self.said: list[Mapping[str, Floats]] = []
         self.states: list[Floats] = []

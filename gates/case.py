@@ -1,7 +1,7 @@
 """What every gate is given, and what every gate's policy has in common."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +9,7 @@ from pydantic import Field, StringConstraints
 
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.yamlfile import Schema
+from interlock.controller.prediction import Abstention
 from interlock.controller.signature import Signature
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Case:
     `looks` keeps predictions on the holdout from one verdict to the next. `scratch` is emptied afterwards.
     `exported` is None only when a released model's envelope is proved again. `rehearsal` marks `interlock check`.
     `unfit_incumbent` is the id of an incumbent that was built for other columns, and so is no baseline.
+    `abstention` is as the abstention gate settled it, for the gates that come after.
     """
 
     slot: Slot
@@ -63,6 +65,7 @@ class Case:
     progress: Callable[[str], None] = lambda _: None
     unfit_incumbent: str | None = None
     executor: "Executor | None" = None
+    abstention: Abstention = field(default_factory=Abstention)
 
     @property
     def signature(self) -> Signature:

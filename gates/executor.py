@@ -3,7 +3,6 @@
 A job is a function and one argument that holds all it needs, so its result cannot depend on who ran it.
 """
 
-import multiprocessing
 import os
 import signal
 import threading
@@ -19,6 +18,7 @@ from concurrent.futures import (
 )
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, TypeVar
 
 from interlock.artifacts.errors import BadEnvironment
@@ -27,6 +27,22 @@ CONNECT_SECONDS = 10
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+
+class _Spawner(SpawnContext):
+    """Remembers its processes, so that one which hangs in native code can be killed."""
+
+    def __init__(self) -> None:
+        self._made: list[SpawnProcess] = []
+
+    def Process(self, *args: Any, **kwargs: Any) -> SpawnProcess:  # type: ignore[override]
+        self._made.append(SpawnProcess(*args, **kwargs))
+        return self._made[-1]
+
+    def kill(self) -> None:
+        for process in self._made:
+            if process.pid is not None:
+                process.kill()
 
 
 class Workers(Executor):
@@ -53,12 +69,11 @@ class Workers(Executor):
         self._cleanup.close()
 
     def _start(self) -> Executor:
-        context = multiprocessing.get_context("spawn")
+        context = _Spawner()
         lifeline, held = context.Pipe(duplex=False)
         pool = ProcessPoolExecutor(self.processes, context, initializer=_hold, initargs=(lifeline,))
-        self._cleanup.callback(lifeline.close)
-        self._cleanup.callback(pool.shutdown)
-        self._cleanup.callback(held.close)
+        for step in (lifeline.close, held.close, pool.shutdown, context.kill):  # run last to first
+            self._cleanup.callback(step)
         return pool
 
     def _connect(self, address: str) -> Executor:
@@ -84,6 +99,7 @@ def _hold(lifeline: Connection) -> None:
             lifeline.recv()
         os._exit(0)
 
+    os.dup2(2, 1)  # what a simulator prints must not end up in a command's JSON
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from interlock.artifacts.errors import BadEnvironment
@@ -17,7 +18,8 @@ def judge_episodes(case: Case, policy: Policy) -> Findings:
     trials = Trials(case, policy)
     trials.prepare()
     seeds = {f"seed {seed.name}": shipped(seed.model) for seed in case.export.seeds} if case.exported else {}
-    scores = trials.play({CANDIDATE: shipped(case.model), **trials.others, **seeds}, sealed=not case.rehearsal)
+    ours = replace(shipped(case.model), abstention=case.abstention)
+    scores = trials.play({CANDIDATE: ours, **trials.others, **seeds}, sealed=not case.rehearsal)
     _require_a_fair_task(policy, list(scores.values()))
     candidate = scores[CANDIDATE]
     competent = competence(candidate, policy)
@@ -50,13 +52,20 @@ def judge_episodes(case: Case, policy: Policy) -> Findings:
         **{name: summary[name]["mean"] for name in ("reward", "tracking_error") if name in summary},
     }
     evidence["decision"] = "accept" if all(check.passed for check in checks) else "protect"
-    return Findings(checks, evidence, _note(case, policy))
+    return Findings(checks, evidence, _note(case, policy, candidate))
 
 
-def _note(case: Case, policy: Policy) -> str:
-    if case.rehearsal:
-        return "simulated, on validation episodes"
-    return "simulated" if policy.seal else "simulated; with no `seal`, the episodes follow from the slot's file"
+def _note(case: Case, policy: Policy, score: Score) -> str:
+    notes = ["simulated, on validation episodes" if case.rehearsal else "simulated"]
+    if not (case.rehearsal or policy.seal):
+        notes.append("with no `seal`, anyone who has the slot's file can work out its episodes")
+    if (different := len({episode.runs[0].digest for episode in score.episodes})) < policy.episodes:
+        notes.append(f"only {different} of the {policy.episodes} episodes differ from one another")
+    if policy.repeats > 1 and all(len({run.digest for run in episode.runs}) == 1 for episode in score.episodes):
+        notes.append("the repeats are identical, since nothing is random after the start")
+    if not case.baselines:
+        notes.append("the incumbent has other columns, and was not played" if case.unfit_incumbent else "no incumbent")
+    return "; ".join(notes)
 
 
 def _require_a_fair_task(policy: Policy, scores: list[Score]) -> None:

@@ -72,7 +72,7 @@ def _succeeded(run: Run, policy: "Policy") -> bool:
     if run.ending in ("hazard", "bad_command", "bad_observation"):
         return False
     if policy.min_return is not None:
-        return run.reward >= policy.min_return
+        return policy.min_return <= run.reward < math.inf
     return run.ending == "horizon" if policy.success == "survive" else bool(run.reached)
 
 

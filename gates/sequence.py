@@ -70,12 +70,14 @@ def judge_candidate(folder: Path, hearing: Hearing) -> Verdict:
     hearing.progress("export")
     started = time.perf_counter()
     try:
-        export = export_candidate(folder, slot, hearing.data, hearing.scratch)
-        case, seeds = choose_seed(_case(export, hearing), slot.gates.rollout)
+        case, seeds = open_case(folder, hearing)
     except (BadCandidate, BadEnvironment, ModelError) as error:
         return Verdict(without_model(slot, _check_for("export", error)), incomplete=isinstance(error, Incomplete))
     export, seconds = case.export, time.perf_counter() - started
-    results = [run_gate(name, policy, case, hearing.open_look) for name, policy in slot.gates.sequence.items()]
+    results: list[GateResult] = []
+    for name, policy in slot.gates.sequence.items():
+        case = replace(case, abstention=Verdict(results).abstention)
+        results.append(run_gate(name, policy, case, hearing.open_look))
     predicted = compare_predictions(export.candidate.manifest.predicted, results)
     evidence = {**export.evidence, "seeds": seeds, "predicted": predicted}
     notes = [f"{seed['name']} is the median of {len(seeds)} seeds on validation" for seed in seeds if seed["chosen"]]
@@ -84,8 +86,10 @@ def judge_candidate(folder: Path, hearing: Hearing) -> Verdict:
     return Verdict([GateResult.of("export", exported, seconds), *results], export)
 
 
-def _case(export: Export, hearing: Hearing) -> Case:
-    return Case(
+def open_case(folder: Path, hearing: Hearing) -> tuple[Case, list[dict[str, Any]]]:
+    """Exports a candidate and settles which of its seeds ships. Also gives each seed's score on validation."""
+    export = export_candidate(folder, hearing.slot, hearing.data, hearing.scratch)
+    case = Case(
         hearing.slot,
         export.model,
         hearing.data,
@@ -99,6 +103,7 @@ def _case(export: Export, hearing: Hearing) -> Case:
         hearing.unfit_incumbent,
         hearing.executor,
     )
+    return choose_seed(case, hearing.slot.gates.rollout)
 
 
 def run_gate(name: str, policy: GatePolicy, case: Case, open_look: Callable[[str, list[str]], None]) -> GateResult:

@@ -53,7 +53,7 @@ def actuator(env: Any, signature: Signature) -> Callable[[Floats], Sequence[Any]
     if classes:
         if not isinstance(space, spaces.Discrete) or space.n != len(classes):
             raise BadEnvironment(f"the environment's actions are {space}, and the slot has {len(classes)} classes")
-        return lambda commands: [int(index) for index in (commands[:, 0] + int(space.start)).tolist()]
+        return lambda commands: list(commands[:, 0].astype(space.dtype) + space.start)
     nested = isinstance(space, spaces.Dict | spaces.Tuple)
     if (spaces.flatdim(space) if nested else int(np.prod(space.shape))) != len(signature.outputs):
         raise BadEnvironment(

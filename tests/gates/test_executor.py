@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -10,16 +11,18 @@ from pathlib import Path
 import pytest
 from closed_loop import LINE, case_for, pusher, roll, write_slot
 
+from interlock.gates import envelope, executor
 from interlock.gates.actors import Shipped
 from interlock.gates.episodes import Cohort, play
 from interlock.gates.executor import Workers
 from interlock.gates.rollout_trials import Trials
+from interlock.gates.sequence import run_gate
 
 SETTINGS = "env: 'plant:Line', options: {wind: 0.4}, horizon: 60, repeats: 2, sensor_noise: 0.1"
 
 
-def verdict(slot, executor):
-    return roll(slot, pusher(gain=-0.05), pusher(), executor=executor).to_json() | {"seconds": 0}
+def verdict(slot, workers):
+    return roll(slot, pusher(gain=-0.05), pusher(), executor=workers).to_json() | {"seconds": 0}
 
 
 def alive(pid):
@@ -45,9 +48,11 @@ def test_verdicts_and_digests_do_not_depend_on_the_number_of_workers(tmp_path):
             assert verdict(slot, workers) == expected
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("os._exit(1)", "a worker was lost"), ("time.sleep(999)", "hangs")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("os._exit(1)", "a worker was lost"), ("re.match('(a*)*b', 'a' * 99)", "hangs")]
+)
 def test_a_simulator_that_dies_or_hangs_blocks_and_the_workers_recover(tmp_path, fault, cause):
-    plant = f"import os, time\nclass Bad(Line):\n    def gust(self, push): {fault}\n"
+    plant = f"import os, re\nclass Bad(Line):\n    def gust(self, push): {fault}\n"
     timeout = 2 if cause == "hangs" else 100
     with Workers(processes=1) as workers:
         pid = workers.submit(os.getpid).result()
@@ -57,6 +62,23 @@ def test_a_simulator_that_dies_or_hangs_blocks_and_the_workers_recover(tmp_path,
         assert cause in result.checks[0].message
         assert not alive(pid)
         assert workers.submit(abs, -1).result() == 1
+
+
+def test_what_a_simulator_prints_stays_off_standard_output(capfd):
+    with Workers(processes=1) as workers:
+        workers.submit(print, "chatter", flush=True).result()
+    assert capfd.readouterr() == ("", "chatter\n")
+
+
+@pytest.mark.slow
+def test_a_scheduler_that_is_down_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(executor, "CONNECT_SECONDS", 1)
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with Workers(f"tcp://127.0.0.1:{reserved.getsockname()[1]}") as workers:
+            result = roll(write_slot(tmp_path, LINE, "rollout", SETTINGS), pusher(), executor=workers)
+    assert result.status == "blocked"
+    assert "cannot be reached" in result.checks[0].message
 
 
 def test_workers_die_with_their_parent():
@@ -111,6 +133,10 @@ class Slow(Line):
             with Workers(address) as workers:
                 assert verdict(slot, workers) == expected
                 assert all((tmp_path / f"busy-{process.pid}").exists() for process in processes)
+                cases = (case_for(slot, pusher(gain=1), executor=each) for each in (None, workers))
+                here, there = (run_gate("envelope", envelope.Policy(), case, None) for case in cases)
+                assert here.status == "fail"
+                assert replace(here, seconds=0).to_json() == replace(there, seconds=0).to_json()
 
                 def kill_midway(message):
                     if message.split()[1:4] in (["4", "of", "24"], ["5", "of", "24"]) and processes[0].poll() is None:

@@ -6,6 +6,7 @@ from closed_loop import CARTPOLE, LINE, balancer, case_for, check, failed, linea
 
 from interlock.artifacts.errors import BadConfig
 from interlock.controller.binding import Binding
+from interlock.controller.prediction import Abstention
 from interlock.controller.runner import Model
 from interlock.gates.rollout import Policy
 from interlock.gates.rollout_checks import competence, lift
@@ -187,6 +188,18 @@ def test_success_earned_outside_the_regime_does_not_count(line):
     result = roll(line(head=head), pusher())
     assert failed(result) == {"rollout.handover"}
     assert check(result, "rollout.handover").observed == 0.25
+
+
+def test_success_earned_while_too_unsure_to_act_does_not_count(tmp_path):
+    slot = write_slot(tmp_path, CARTPOLE, "rollout", "env: CartPole-v1, horizon: 100")
+    assert failed(roll(slot, balancer(), abstention=Abstention(min_confidence=0.99))) == {"rollout.handover"}
+
+
+def test_episodes_or_repeats_that_are_all_alike_are_pointed_out(line):
+    note = roll(line("repeats: 2"), pusher()).note
+    assert "only 1 of the 24" in note
+    assert "repeats are identical" in note
+    assert roll(line("repeats: 2, options: {wind: 0.1}"), pusher(), pusher(), rehearsal=True).note.count(";") == 0
 
 
 def test_a_reference_that_cannot_solve_the_episodes_blocks_and_blames_no_model(line):
