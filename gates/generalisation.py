@@ -93,7 +93,7 @@ def judge(case: Case, policy: Policy) -> Findings:
     from interlock.gates.generalisation_adaptation import adaptation
     from interlock.gates.generalisation_effects import effects
 
-    train = case.data.training(case.exported and case.exported.candidate.train)
+    train = case.data.training(case.exported.candidate.train if case.exported else None)
     if train is None or not len(train):
         raise BadEnvironment("there are no training rows: set `data.train` in the slot, or `train` in the candidate")
     columns = policy.columns(case.slot)
@@ -108,7 +108,8 @@ def judge(case: Case, policy: Policy) -> Findings:
     least = max(
         policy.min_band_rows, 4 * trials_needed(min(limits[0], 1), policy.confidence) if judged.classifier else 0
     )
-    variables, notes, names = [], [], case.signature.output_names
+    variables: list[dict[str, Any]] = []
+    notes, names = [], case.signature.output_names
     tracked: dict[str, float | None] = {}
     fringe, known = FRINGE * (case.signature.regime.high - case.signature.regime.low), {}
     for column, (first, last) in trained.items():

@@ -26,9 +26,17 @@ from interlock.gates.live.policy import CanaryPolicy, ShadowPolicy, WatchPolicy
 
 PROFILE_SECTIONS = ("gates", "looks", "shadow", "canary", "watch", "promotion", "edge", "routing")
 
-_Accuracy, _Calibration, _Envelope = accuracy.Policy, calibration.Policy, envelope.Policy
-_Parity, _Abstention, _Reproducibility = parity.Policy, abstention.Policy, reproducibility.Policy
-_Claims, _Latency, _Generalisation, _Rollout = claims.Policy, latency.Policy, generalisation.Policy, rollout.Policy
+# In the class below, each field hides the module of its name.
+_Accuracy = accuracy.Policy
+_Calibration = calibration.Policy
+_Envelope = envelope.Policy
+_Parity = parity.Policy
+_Abstention = abstention.Policy
+_Reproducibility = reproducibility.Policy
+_Claims = claims.Policy
+_Latency = latency.Policy
+_Generalisation = generalisation.Policy
+_Rollout = rollout.Policy
 
 
 class Gates(Schema):

@@ -49,8 +49,9 @@ class Recorder:
         self.episodes.append(steps := [])
 
         def act(x: Floats) -> Floats:
-            steps.append((x, self.policy.predict(x[None]).command[0], env.data.ncon))
-            return steps[-1][1]
+            command: Floats = self.policy.predict(x[None]).command[0]
+            steps.append((x, command, env.data.ncon))
+            return command
 
         return act
 

@@ -208,3 +208,16 @@ def test_adaptation_blames_a_broken_or_absent_recipe_and_not_a_thin_table(cart):
 def test_a_wrong_setting_is_named(tmp_path, settings, cause):
     with pytest.raises(BadConfig, match=cause):
         write_slot(tmp_path, BALL, "generalisation", settings)
+
+
+def test_adaptation_episodes_are_whole_groups_and_a_recipe_gets_their_first_rows_only(tmp_path):
+    head = CART.replace("holdout.csv}", "holdout.csv, group: run, time: t}")
+    for tier, name in enumerate(("train", "validation", "holdout")):
+        speed, force = np.random.default_rng(tier).uniform(-1, 1, (2, 600))
+        run, t = np.arange(600) // 60 + 10 * tier, np.arange(600) + 1000 * tier
+        # The first rows of a group give away its offset, which differs from group to group.
+        y = speed + 0.1 * force + (name == "validation") * (run - 14.5)
+        write(tmp_path / f"{name}.csv", f"{CART_COLUMNS},run,t", speed, force, y, run, t)
+    slot = write_slot(tmp_path, head, "generalisation", "adaptation: {examples: 8, learning_rates: 5, episodes: 2}")
+    result = adapt(slot, RECIPE + "assert len(rows) == 8 and set(rows['t']) < {*range(1000, 1008), *range(1540, 1548)}")
+    assert result.evidence["tracked"]["worst_adaptation_gain"] == pytest.approx(1, abs=1e-3), result.checks
