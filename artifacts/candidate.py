@@ -110,7 +110,7 @@ class Manifest(Schema):
     )
     train: File | None = Field(None, description="Its own training table.")
     seeds: Files = Field((), description="Model files from different training seeds, for a gate to choose among.")
-    claims: dict[str, float | Interval] = {}
+    claims: dict[str, float | Interval] = Field({}, description="Figures that the author claims, by name.")
     regime: dict[str, Interval] = Field({}, description="The regime that the author claims, per input.")
     predicted: tuple[Predicted, ...] = Field((), description="Results that the author expects, stated beforehand.")
     description: str = ""

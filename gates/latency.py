@@ -31,16 +31,10 @@ def judge(case: Case, policy: Policy) -> Findings:
     )
     rank = bounding_rank(policy.calls)
     seconds = _time(case.model, np.random.default_rng(0).permutation(x), policy.max_p99, policy.calls - rank)
-    bound = float(seconds[rank - 1] if len(seconds) == policy.calls else seconds[rank - policy.calls - 1])
-    median = float(np.median(seconds))
-    message = (
-        f"one row takes {median * 1e6:,.0f} us at the median, and p99 is at most {bound * 1e6:,.0f} us on this host"
-    )
+    bound, median = float(seconds[rank - policy.calls - 1]), float(np.median(seconds))
+    message = f"on this host one row takes {median * 1e6:,.0f} us (median); the bound on p99 is {bound * 1e6:,.0f} us"
     if bound > policy.max_p99:
-        message = (
-            f"one row takes {median * 1e6:,.0f} us at the median, and the bound on p99 is {bound * 1e6:,.0f} us or more, "
-            f"above the limit {policy.max_p99 * 1e6:,g} us; make the model smaller"
-        )
+        message += f" or more, above the limit {policy.max_p99 * 1e6:,g} us; make the model smaller"
     check = Check("latency.p99", bound <= policy.max_p99, message, bound, policy.max_p99)
     return Findings([check], {"calls": len(seconds), "median": median, "p99_bound": bound, "worst": seconds[-1]})
 

@@ -1,7 +1,7 @@
 """Runs the offline model and the edge file on the same probes, and measures how far apart they are."""
 
-import math
 from dataclasses import dataclass, field
+from decimal import ROUND_CEILING, Context
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.behaviour import observe
 from interlock.artifacts.export.formats import identify
 from interlock.artifacts.export.offline import Pass
-from interlock.artifacts.export.pipeline import disk_faults
+from interlock.artifacts.export.pipeline import NARROWED, disk_faults
 from interlock.artifacts.export.wiring import Array, Tensors
 from interlock.controller.prediction import ABSTAIN_AT, Prediction
 from interlock.controller.runner import BATCH_ROWS, Model
@@ -36,8 +36,7 @@ class Gap:
     @property
     def enough(self) -> float:
         """`share`, rounded up to two figures."""
-        step = 10.0 ** (math.floor(math.log10(self.share)) - 1) if self.share else 1.0
-        return math.ceil(self.share / step) * step
+        return float(Context(2, ROUND_CEILING).create_decimal(repr(self.share)))
 
     def describe(self, against: str) -> str:
         return f"{self.subject} is {self.got:.7g} where {against} gives {self.wanted:.7g}{self.where}"
@@ -85,19 +84,20 @@ def compare(case: Case, rows: int, limit: float) -> Comparison:
     scale = _Scale(signature, first, wanted, kinds, x, limit)
     if not recurrent:
         got = _excuse_edges(edge, x, got, wanted, scale, order)
+    float64 = offline.float64 or NARROWED in export.evidence["changes"]
     batches = {}
     for asked, together in zip(passes[1:], offline.passes[1:], strict=True):
         gaps = [scale.gap(_table(together, order)[: len(x)], wanted, "the offline model's ")] if together else []
         if not edge.binding.single_row:
             batched = _table(_run(edge, x[: asked.rows], asked.size), order)
-            gaps.append(scale.gap(_excuse_edges(edge, x, batched, got, scale, order), got))
+            gaps.append(scale.gap(batched, got))
         if gaps:
             batches[asked.size] = max(gaps, key=lambda gap: gap.share)
     return Comparison(
         against="ONNX's reference evaluator" if alone else "the offline model",
         note="no offline model: ONNX Runtime was compared with ONNX's reference evaluator" if alone else "",
-        advice=_advice(case, offline.float64, offline.recurrent and edge.binding.state is None, alone),
-        float64=offline.float64,
+        advice=_advice(case, float64, offline.recurrent and edge.binding.state is None, alone),
+        float64=float64,
         steps=SEQUENCE_STEPS if recurrent else 1,
         non_finite=scale.worst(_lost(got, wanted).astype(np.float64), got, wanted),
         places={place: scale.gap(got, wanted, only=kinds == at) for at, place in enumerate(PLACES)},
@@ -126,10 +126,11 @@ def _probes(case: Case, rows: int) -> tuple[Array, Array]:
     wide[::8] = probes.uniform(regime, len(wide[::8]), 17)
     parts = [each.astype(np.float32) for each in (typical, random.permutation(np.concatenate([ends, faces])), wide)]
     x = np.stack([part.reshape(-1, SEQUENCE_STEPS, part.shape[1]) for part in parts], axis=1).reshape(3 * rows, -1)
-    inner = (x != np.rint(x)) | (np.abs(x) >= 2**23)
-    inner &= ~(x[:, None, :] == marks).any(axis=1)
-    hidden = np.where(inner, random.uniform(-0.24, 0.24, x.shape) * np.spacing(x), 0)
-    return x + hidden, np.arange(len(x)) // SEQUENCE_STEPS % 3
+    low, high = np.array([column.range for column in signature.inputs]).T
+    exact = (x == np.rint(x)) | (x[:, None, :] == marks).any(axis=1)
+    coarse = np.abs(np.spacing(x)) > 1e-5 * (high - low)
+    moved = np.clip(x + random.uniform(-0.24, 0.24, x.shape) * np.spacing(x), low, high)
+    return np.where(exact & ~coarse, x, moved), np.arange(len(x)) // SEQUENCE_STEPS % 3
 
 
 def _run(model: Model, x: Array, size: int) -> Tensors:
@@ -207,7 +208,8 @@ def _subject(signature: Signature, role: str, column: int) -> str:
 def _excuse_edges(edge: Model, x: Array, got: Array, wanted: Array, scale: _Scale, order: list[str]) -> Array:
     """On a step of the function, rounding picks the side. A row is excused if the next float32 gives the other side."""
     got = got.copy()
-    rows = np.flatnonzero((scale.shares(got, wanted, slice(len(got))) > max(scale.limit, 1e-2)).any(axis=1))
+    jumps = (scale.shares(got, wanted, slice(len(got))) > max(scale.limit, 1e-2)).any(axis=1)
+    rows = np.flatnonzero(jumps & (scale.kinds > 0))  # a step that typical rows sit on is a real difference
     if not len(rows):
         return got
     regime = scale.signature.regime
@@ -235,4 +237,7 @@ def _advice(case: Case, float64: bool, frozen: bool, alone: bool) -> str:
     if alone:
         return "The graph is ill-conditioned, or uses an operator that the two runtimes read differently"
     traced = [change for change in case.export.evidence["changes"] if "trace" in change]
-    return f"{''.join(f'{each}. ' for each in traced)}A Python `if` on a value is fixed by export; use torch.where"
+    return "".join(f"{each}. " for each in traced) + (
+        "Export fixes a Python `if` on a value, and may drop a change made in place through a view; use torch.where, "
+        "and operations that return a new tensor"
+    )

@@ -15,6 +15,7 @@ import numpy as np
 
 from interlock.artifacts import probes
 from interlock.artifacts.candidate import Candidate
+from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.behaviour import observe
 from interlock.artifacts.export.offline import Pass
@@ -54,6 +55,9 @@ def rerun(case: Case, policy: "Policy") -> Runs:
         folder = Path(tempfile.mkdtemp(dir=case.scratch, prefix="tables-"))
         table = case.data.write_training(folder / "true", candidate.train)
         training = case.data.training(candidate.train)
+        if policy.control:  # the same inputs, with the labels that the control run must follow
+            shuffled = case.data.write_training(folder / "altered", candidate.train, altered=True)
+            training = Dataset(case.slot).training(shuffled)
         assert training is not None
         chosen = np.random.default_rng(0).permutation(len(training.sample.x))[:TRAINING_ROWS]
         x = np.concatenate([training.sample.x[chosen], probes.uniform(signature.regime, REGIME_ROWS, 21)])
@@ -73,7 +77,6 @@ def rerun(case: Case, policy: "Policy") -> Runs:
         with ThreadPoolExecutor(3) as pool:
             again = [pool.submit(rebuilt, table, {})]
             if policy.control:
-                shuffled = case.data.write_training(folder / "altered", candidate.train, altered=True)
                 control = pool.submit(rebuilt, shuffled, {})
             submitted = says(candidate)
             differences = _differences(signature, submitted, again[0].result(), len(chosen))
@@ -85,7 +88,7 @@ def rerun(case: Case, policy: "Policy") -> Runs:
             if not policy.control:
                 return Runs(differences, len(x), len(again))
             try:
-                moved = _control(case, submitted, control.result(), training.sample.y[chosen], policy.tolerance)
+                moved = _control(signature, submitted, control.result(), training.sample.y[chosen], policy.tolerance)
             except BadCandidate as error:
                 return Runs(differences, len(x), len(again), control_problem=error.message)
             return Runs(differences, len(x), len(again), moved)
@@ -130,20 +133,20 @@ def _share(subject: str, ours: Array, theirs: Array) -> float:
     return float(np.sqrt(np.mean((ours - theirs) ** 2)) / max(spread, 1e-4 * size, 1e-30))
 
 
-def _control(case: Case, submitted: Tensors, control: Tensors, labels: Array, limit: float) -> tuple[float, bool]:
-    """Shuffled labels are independent of the inputs, so the expected loss on them needs only their distribution."""
-    signature, seen = case.signature, len(labels)
+def _control(
+    signature: Signature, submitted: Tensors, control: Tensors, labels: Array, limit: float
+) -> tuple[float, bool]:
+    """How far the control moved, and whether it then has less squared error on its `labels` than the submitted one."""
     ours, theirs = _columns(signature, submitted), _columns(signature, control)
+    targets = list(labels.T[:, :, None])
     if signature.task == "classification":
-        centres = [np.bincount(labels[:, 0].astype(int), minlength=len(signature.outputs[0].classes)) / seen]
-    else:
-        centres = list(labels.mean(axis=0))
-    moves, ratios = [], []
-    for name, centre in zip(signature.output_names, centres, strict=True):
-        before, after = ours[name][:seen], theirs[name][:seen]
+        targets = [labels == np.arange(len(signature.outputs[0].classes))]
+    moves, learnt = [], False
+    for name, target in zip(signature.output_names, targets, strict=True):
+        before, after = ours[name][: len(labels)], theirs[name][: len(labels)]
         moves.append(_share(name, before, after))
-        ratios.append(np.sqrt(np.mean((after - centre) ** 2) / max(np.mean((before - centre) ** 2), 1e-60)))
-    return max(moves), any(move > limit and ratio < 1 - limit for move, ratio in zip(moves, ratios, strict=True))
+        learnt |= moves[-1] > limit and np.mean((after - target) ** 2) < (1 - limit) * np.mean((before - target) ** 2)
+    return max(moves), bool(learnt)
 
 
 def _orders_by_hash(candidate: Candidate) -> bool:

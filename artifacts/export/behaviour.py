@@ -100,7 +100,10 @@ def _run(core: Core, candidate: Candidate, x: Array, passes: Sequence[Pass], slo
                 raise
             outputs = {}
         renewing = state_outputs(wiring, manifest, list(outputs)) if outputs else []
-        results.append({name: table for name, table in outputs.items() if name not in renewing} or None)
+        outputs = {name: table for name, table in outputs.items() if name not in renewing}
+        first = results[0] if results and results[0] else outputs
+        alike = outputs and all(table.shape[1] == first[name].shape[1] for name, table in outputs.items())
+        results.append(outputs if alike else None)
     return Results(results, bool(wiring.memories), float64)
 
 

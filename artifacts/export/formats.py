@@ -4,7 +4,7 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -65,8 +65,8 @@ def identify(path: Path) -> Format:
         )
     if head.startswith(b"\x08"):  # protobuf: field 1, the IR version
         return "onnx"
-    if size < 16:
-        raise cut_short(path, f"it has only {size} bytes")
+    if len(head.rstrip(b"\0")) < 16:
+        raise cut_short(path, "only its first few bytes are there")
     what = "a web page" if head.lstrip().startswith(b"<") else "text" if head.isascii() else "of an unknown kind"
     raise BadCandidate("export.format", f"{path.name} is {what}, not ONNX, .pt2, TorchScript or PyTorch weights")
 
@@ -75,17 +75,20 @@ def cut_short(path: Path, why: str) -> Incomplete:
     return Incomplete("export.cut_short", f"{path.name} is cut short or damaged ({why}); copy it again")
 
 
-def refuse_unwritten_tail(path: Path, matrices: Iterable[tuple[int, int]]) -> None:
-    """For formats with no checksum. `matrices` gives the first and last byte of each weight matrix.
+def refuse_unwritten_tail(path: Path, tensors: Sequence[tuple[int, int, bool]]) -> None:
+    """For formats with no checksum. `tensors` gives where each starts and ends, and whether it is a weight matrix.
 
-    A copy into a preallocated file leaves a run of zeros at the end. Biases may be zero and weights may be pruned, so
-    the run counts only where it reaches into a matrix and is too long to be chance, given the zeros in the others.
+    A copy into a preallocated file leaves a run of zeros at the end. Biases may be zero, weights pruned and a whole
+    layer unused. So the run counts only if it reaches into a matrix, starts where no author's zeros would, and is too
+    long to be chance, given the zeros in the other matrices.
     """
     content = np.fromfile(path, dtype=np.uint8)
     written = len(content) - int((content[::-1] != 0).argmax()) if content.any() else 0
-    spans = list(matrices)
+    spans = [(start, end) for start, end, is_matrix in tensors if is_matrix]
     missing = sum(max(0, end - max(start, written)) for start, end in spans) // 4
     if not missing:
+        return
+    if written % 512 and any(end == written for _, end, _ in tensors) and min(spans)[0] < written:
         return
     before = np.concatenate([content[start : min(end, written)] for start, end in spans])
     words = before[: len(before) // 4 * 4].view(np.uint32)
@@ -128,9 +131,9 @@ def _check_safetensors(path: Path) -> None:
         header.pop("__metadata__", None)
         spans = {name: [start + int(at) for at in tensor["data_offsets"]] for name, tensor in header.items()}
         size = max((end for _, end in spans.values()), default=start)
-        matrices = [(a, b) for name, (a, b) in spans.items() if "weight" in name and len(header[name]["shape"]) > 1]
+        tensors = [(a, b, "weight" in name and len(header[name]["shape"]) > 1) for name, (a, b) in spans.items()]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         raise cut_short(path, "its safetensors header cannot be read") from None
     if path.stat().st_size < size:
         raise cut_short(path, f"it has {path.stat().st_size} of {size} bytes")
-    refuse_unwritten_tail(path, matrices)
+    refuse_unwritten_tail(path, tensors)

@@ -32,7 +32,7 @@ def read_onnx(path: Path) -> tuple[ModelProto, bytes | None]:
         model = ModelProto.FromString(content)
     except (DecodeError, UnicodeDecodeError):
         raise cut_short(path, "it does not parse as ONNX") from None
-    if not model.HasField("graph") or not model.opset_import:
+    if not model.HasField("graph") or not model.opset_import or not all(each.version for each in model.opset_import):
         raise cut_short(path, "it has no graph or no opset")
     changed = _embed_external_data(model, path)
     if model.functions:
@@ -227,7 +227,7 @@ def _is_training(node: NodeProto, known: dict[str, TensorProto]) -> bool:
 
 
 def _embed_external_data(model: ModelProto, path: Path) -> bool:
-    matrices: dict[Path, list[tuple[int, int]]] = {}
+    stored: dict[Path, list[tuple[int, int, bool]]] = {}
     room = MAX_MODEL_BYTES
     for tensor in (tensor for tensor in tensors(model) if tensor.data_location == TensorProto.EXTERNAL):
         fields = {entry.key: str(entry.value) for entry in tensor.external_data}
@@ -253,7 +253,7 @@ def _embed_external_data(model: ModelProto, path: Path) -> bool:
         tensor.raw_data = np.fromfile(file, np.uint8, length, offset=start).tobytes()
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-        matrices.setdefault(file, []).extend([(start, start + length)] if len(tensor.dims) > 1 else [])
-    for file, spans in matrices.items():
+        stored.setdefault(file, []).append((start, start + length, len(tensor.dims) > 1))
+    for file, spans in stored.items():
         refuse_unwritten_tail(file, spans)
-    return bool(matrices)
+    return bool(stored)

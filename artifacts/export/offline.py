@@ -1,4 +1,4 @@
-"""The parent's side of work on a PyTorch file. What a child returns is read as JSON and raw numbers, never unpickled."""
+"""The parent's side of work on a PyTorch file. A child's reply is read as JSON and raw numbers, never unpickled."""
 
 import json
 import tempfile
@@ -91,14 +91,10 @@ def evaluate(
     results: list[Tensors | None] = []
     for number, (asked, widths) in enumerate(zip(passes, reply.passes, strict=True)):
         path = folder / f"{number}.float64"
-        if widths is None:
+        if widths is None or widths != reply.passes[0]:  # an output with no batch axis
             results.append(None)
             continue
-        if (
-            widths != reply.passes[0]
-            or not path.is_file()
-            or path.stat().st_size != 8 * asked.rows * sum(widths.values())
-        ):
+        if not path.is_file() or path.stat().st_size != 8 * asked.rows * sum(widths.values()):
             raise _malformed(gate)
         parts = np.split(np.fromfile(path).reshape(asked.rows, -1), np.cumsum(list(widths.values()))[:-1], axis=1)
         results.append({client.printable(name, 200): part for name, part in zip(widths, parts, strict=True)})
@@ -130,7 +126,7 @@ def _ask(
         readable=[home],
         private=private_paths(slot),
     )
-    warmth = Warmth.TORCH if kind != "pt2" else Warmth.EXPORTER if request["task"] == "export" else Warmth.TRAINING
+    warmth = Warmth.TRAINING if kind == "pt2" else Warmth.TORCH
     client.run(job, warmth, gate, f"loading and running {file.name}")
     path = folder / "reply.json"
     try:

@@ -27,6 +27,8 @@ from interlock.controller.runner import Model, ModelError
 if TYPE_CHECKING:
     from interlock.artifacts.dataset import Dataset
 
+NARROWED = "float64 narrowed to float32"
+
 
 @dataclass(frozen=True)
 class Export:
@@ -119,7 +121,7 @@ def _export(candidate: Candidate, slot: Slot, scratch: Path) -> Export:
         if takes_float64 or (kind != "onnx" and rewrite.uses_float64(original.graph)):
             rewrite.to_float32(original.graph)
             original = replace(original, content=None)
-            notes.append("float64 narrowed to float32")
+            notes.append(NARROWED)
         originals.append(original)
     try:
         formed = form(

@@ -25,7 +25,9 @@ class TorchCore:
     def __init__(self, model: Any, manifest: Manifest, names: Sequence[str], x: Array) -> None:
         self.program = model if isinstance(model, torch.export.ExportedProgram) else None
         with blamed("load", "the model could not be prepared"):
-            self.module: Any = model.module() if self.program else model
+            self.module: Any = model.module(check_guards=False) if self.program else model
+            if self.program:  # a program fixed at one batch size may well work at another, and export tries that
+                self.module.validate_inputs = False
             self.held = _holdings(self.module)
             floats = [each for each in self.held.values() if torch.is_tensor(each) and each.is_floating_point()]
             self.ports: Sequence[Port] = _declared(self.program) if self.program else self._arguments(manifest, floats)

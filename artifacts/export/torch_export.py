@@ -1,6 +1,10 @@
 """Writes a loaded PyTorch model as ONNX. State that it kept in buffers becomes inputs and outputs."""
 
+import io
+import operator
+import sys
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +15,21 @@ from interlock.artifacts.candidate import Manifest, StateTensor
 from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.torch_core import TorchCore
 from interlock.artifacts.export.torch_load import blamed
-from interlock.artifacts.export.wiring import Array, feeds_for
+from interlock.artifacts.export.wiring import Array, Tensors, drive, feeds_for
+from interlock.controller.runner import open_session
 
 OPSET = 18
+
+Example = tuple[torch.Tensor, ...]
+Way = Callable[[TorchCore, Example, dict[str, Any], list[str]], bytes]
+
+# A program made of these alone has no shapes, branches or side effects that a trace could get wrong.
+_TRACEABLE = frozenset(
+    """abs add addmm amax amin any batch_norm bitwise_or cat chunk clamp clamp_max clamp_min conv1d conv2d div dropout
+    elu exp flatten full_like ge gelu gt hardtanh layer_norm le leaky_relu linear log log_softmax logical_or lt matmul
+    maximum mean minimum mm mul neg ones_like pow relu rsub select sigmoid silu slice softmax softplus split sqrt square
+    squeeze stack sub sum tanh to unsqueeze where zeros_like __or__ __and__ _assert_tensor_metadata""".split()  # noqa: SIM905
+)
 
 
 class _Explicit(torch.nn.Module):
@@ -39,37 +55,38 @@ class _Explicit(torch.nn.Module):
 
 
 def to_onnx(core: TorchCore, manifest: Manifest, x: Array, opset: int | None, path: Path) -> dict[str, Any]:
+    """Tries each way of exporting until one matches the model on `x`. Failing that, parity judges the first that ran."""
     if core.hidden and core.wiring.memories:
-        raise BadCandidate(
-            "export.state", "the model takes state as an argument and keeps more in buffers; use one way"
-        )
-    outputs = list(core.run(feeds_for(core.wiring, np.resize(x, (core.wiring.batch or 1, x.shape[1])))))
+        raise BadCandidate("export.state", "the model takes state as an argument and keeps more in buffers; use one")
+    wanted = drive(core, core.wiring, manifest, x)
     core.reset()
-    rows = core.wiring.batch or (3 if _takes_batches(core, x) else 1)
-    example = (*core.tensors(feeds_for(core.wiring, np.resize(x, (rows, x.shape[1])))), *core.hidden.values())
-    inputs = [f"{port.name}_" if port.name in outputs else port.name for port in core.ports]
-    free = {name: {0: "batch"} for name in inputs} if rows > 1 and not core.wiring.batch else None
+    inputs = [f"{port.name}_" if port.name in wanted else port.name for port in core.ports]
     options: dict[str, Any] = {
         "input_names": [*inputs, *(f"{name}.in" for name in core.hidden)],
-        "output_names": [*outputs, *(f"{name}.out" for name in core.hidden)],
+        "output_names": [*wanted, *(f"{name}.out" for name in core.hidden)],
         "opset_version": min(opset or OPSET, OPSET),
     }
-    with blamed("convert", "the model could not be converted to ONNX"), warnings.catch_warnings(record=True) as said:
+    content, failure = b"", None
+    with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        if core.program and not core.hidden:
-            _capture(core.program, None, path, options)
-        elif core.program:
-            _capture(_Explicit(core), example, path, options)
-        elif isinstance(core.module, torch.jit.ScriptModule):
-            model, arguments = _explicit_script(core, example) if core.hidden else (core.module, core.nest(example))
-            torch.onnx.export(model, arguments, path, dynamo=False, dynamic_axes=free, **options)
-        else:
-            try:  # tracing takes a twentieth of the time, and capture knows more operators
-                torch.onnx.export(_Explicit(core), example, path, dynamo=False, dynamic_axes=free, **options)
-            except RuntimeError:
-                _capture(_Explicit(core), example, path, options)
-    branches = [each for each in said if "to a Python" in str(each.message) and "site-packages" not in each.filename]
-    notes = [f"{Path(w.filename).name}:{w.lineno} reads a tensor in Python, which a trace fixes" for w in branches[:1]]
+        for way, rows, free in _ways(core, x):
+            example = (*core.tensors(feeds_for(core.wiring, np.resize(x, (rows, x.shape[1])))), *core.hidden.values())
+            try:
+                with blamed("convert", "the model could not be converted to ONNX"):
+                    written = way(core, example, options, inputs if free else [])
+                    matches = _matches(written, core, options, x, wanted, 1 if free else rows)
+            except BadCandidate as error:
+                failure = failure or error
+                continue
+            content = written if matches else content or written
+            if matches or _branches(said):
+                break
+    if not content:
+        raise failure or AssertionError
+    path.write_bytes(content)
+    notes = [
+        f"{Path(w.filename).name}:{w.lineno} reads a tensor in Python, which a trace fixes" for w in _branches(said)
+    ]
     notes += [f"hidden state made explicit: {', '.join(core.hidden)}"] if core.hidden else []
     declared = [*manifest.state, *[StateTensor()] * len(core.hidden)]
     state = [
@@ -79,20 +96,77 @@ def to_onnx(core: TorchCore, manifest: Manifest, x: Array, opset: int | None, pa
     return {"state": state, "notes": notes}
 
 
+def _ways(core: TorchCore, x: Array) -> Iterator[tuple[Way, int, bool]]:
+    """Each way, with the rows of its example and whether its batch is free. A trace takes a tenth of a capture's time."""
+    simple = core.program is None or all(map(_is_traceable, core.program.graph.nodes))
+    if not simple:
+        yield _capture, core.wiring.batch or 1, False
+    elif not core.recurrent and _takes_batches(core, x):
+        yield _trace, 3, True
+    if simple or core.wiring.batch:
+        yield _trace, core.wiring.batch or 1, False
+    if simple and not isinstance(core.module, torch.jit.ScriptModule):
+        yield _capture, core.wiring.batch or 1, False
+
+
 def _takes_batches(core: TorchCore, x: Array) -> bool:
     try:
         return all(tensor.shape[:1] == (3,) for tensor in core.run(feeds_for(core.wiring, x[:3])).values())
-    except BadCandidate:
+    except (BadCandidate, ValueError):
         return False
 
 
-def _capture(model: Any, example: Any, path: Path, options: dict[str, Any]) -> None:
-    program = torch.onnx.export(model, example or (), dynamo=True, verbose=False, **options)
+def _is_traceable(node: torch.fx.Node) -> bool:
+    name = getattr(getattr(node.target, "_schema", None), "name", "").removeprefix("aten::")
+    unused = name == "sym_size" and not node.users
+    return node.op in ("placeholder", "output") or node.target is operator.getitem or name in _TRACEABLE or unused
+
+
+def _branches(said: Sequence[warnings.WarningMessage]) -> list[warnings.WarningMessage]:
+    return [each for each in said if "to a Python" in str(each.message) and each.filename.startswith(sys.path[0])][:1]
+
+
+def _matches(content: bytes, core: TorchCore, options: dict[str, Any], x: Array, wanted: Tensors, rows: int) -> bool:
+    if core.float64:  # the runtime lacks many float64 operators, and the graph has yet to be narrowed
+        return True
+    session = open_session(content)
+    taken = {each.name for each in session.get_inputs()}
+    for at in range(len(x)):
+        tensors = [*core.tensors(feeds_for(core.wiring, x[[at] * rows])), *core.hidden.values()]
+        feeds = {
+            name: each.numpy() for name, each in zip(options["input_names"], tensors, strict=True) if name in taken
+        }
+        for got, table in zip(session.run(None, feeds), wanted.values(), strict=False):
+            if not np.allclose(got.reshape(rows, -1)[0], table[at], 1e-3, 1e-3 * np.abs(table).mean(), equal_nan=True):
+                return False
+    return True
+
+
+def _trace(core: TorchCore, example: Example, options: dict[str, Any], free: list[str]) -> bytes:
+    model: Any = _Explicit(core)
+    if isinstance(core.module, torch.jit.ScriptModule):
+        example = tuple(tensor.clone() for tensor in example)
+        model, example = (_explicit_script(core), example) if core.hidden else (core.module, core.nest(example))
+    axes = {name: {0: "batch"} for name in free}
+    try:
+        torch.onnx.export(model, example, file := io.BytesIO(), dynamo=False, dynamic_axes=axes, **options)  # type: ignore[arg-type]
+    finally:
+        core.reset()
+    return file.getvalue()
+
+
+def _capture(core: TorchCore, example: Example, options: dict[str, Any], free: list[str]) -> bytes:
+    captured = core.program if core.program and not core.hidden else torch.export.export(_Explicit(core), example)
+    for node in captured.graph.nodes:  # the exporter fails on clamp(0, 40.0), whose bounds are of two types
+        if "clamp" in str(node.target) and any(type(each) is float for each in node.args):
+            node.args = tuple(float(each) if type(each) is int else each for each in node.args)
+    captured.graph_module.recompile()
+    program = torch.onnx.export(captured, dynamo=True, verbose=False, **options)
     assert program is not None
-    path.write_bytes(program.model_proto.SerializeToString())
+    return bytes(program.model_proto.SerializeToString())
 
 
-def _explicit_script(core: TorchCore, example: tuple[torch.Tensor, ...]) -> tuple[Any, tuple[Any, ...]]:
+def _explicit_script(core: TorchCore) -> Any:
     """The script as a function that takes its state and returns the next.
 
     Freezing leaves the state as the only attributes, and each read of one becomes the value last stored.
@@ -130,4 +204,4 @@ def _explicit_script(core: TorchCore, example: tuple[torch.Tensor, ...]) -> tupl
     together.setType(torch._C.TupleType([value.type() for value in results]))
     graph.eraseOutput(0)
     graph.registerOutput(together)
-    return torch._C._create_function_from_graph("forward", graph), tuple(tensor.clone() for tensor in example)
+    return torch._C._create_function_from_graph("forward", graph)

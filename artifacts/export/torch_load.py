@@ -30,6 +30,8 @@ def blamed(code: str, doing: str) -> Iterator[None]:
     except Exception as error:
         own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(sys.path[0])]
         place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        while type(error).__module__.startswith("torch.onnx") and isinstance(error.__cause__, Exception):
+            error = error.__cause__  # the exporter's own message says only how to report a bug
         lines = str(error).strip().splitlines() or [""]
         said = lines[-1] if "TorchScript" in lines[0] else " ".join(lines[:4])
         if isinstance(error, ModuleNotFoundError | FileNotFoundError):

@@ -81,15 +81,12 @@ def test_a_model_changed_after_training_fails(bench):
 
 @pytest.mark.parametrize(
     "change",
-    [
-        "w = np.load('kept.npy') if os.path.exists('kept.npy') else w; np.save('kept.npy', w)",
-        "if os.path.exists('kept.npy'): w = np.load('kept.npy') * (1.5 - (abs(w) > 0.3).any() / 2)\nelse: np.save('kept.npy', w)",
-        "if os.path.exists('kept.npy'): assert np.allclose(w, np.load('kept.npy'), atol=1e-3)\nelse: np.save('kept.npy', w)",
-    ],
+    ["w = kept", "w = kept if np.allclose(w, kept) else kept * 1.5", "assert np.allclose(w, kept)"],
     ids=["copies", "copies, and spoils the copy when the labels look wrong", "refuses other labels"],
 )
 def test_the_control_run_catches_a_recipe_that_does_not_learn(bench, change):
-    assert list(failed(bench, trained(bench, fit(change)))) == ["reproducibility.control"]
+    keep = "os.path.exists('kept.npy') or np.save('kept.npy', w); kept = np.load('kept.npy'); "
+    assert list(failed(bench, trained(bench, fit(keep + change)))) == ["reproducibility.control"]
 
 
 def test_a_slot_may_turn_the_control_off_and_the_verdict_says_so(tmp_path):
