@@ -20,6 +20,9 @@ from interlock.daemon.site import Site
 from interlock.daemon.state import StateFolder
 from interlock.daemon.traffic import recording_stream
 
+# The year 5138. A larger time is in finer units, and would overstate what a table covers if it were read as seconds.
+LATEST_SECOND = 1e11
+
 
 def feed_table(site: Site, name: str, path: Path) -> str:
     """Gives what to tell the user."""
@@ -31,6 +34,8 @@ def feed_table(site: Site, name: str, path: Path) -> str:
     for batch in recording.batches():
         client.post(f"/slots/{name}/traffic", batch.encode(), traffic.BINARY)
     sent = f"sent {len(recording.table):,} rows to {name}, {recording.measured:,} with a measured outcome"
+    if recording.seconds is not None:
+        sent += f"; they span {recording.seconds:,.6g} s"
     if recording.unusable:
         sent += f"; {recording.unusable:,} lack an input or a signal, and will not count"
     if recording.blank:
@@ -71,6 +76,9 @@ class Recording:
             raise BadConfig(f"{path}: has no rows")
         self.blank = [name for name, seen in zip([*given, *acted], readable, strict=True) if not seen]
         self.table = self.table.ordered()
+        times = np.empty(0) if self.table.time is None else self.table.time[np.isfinite(self.table.time)]
+        self.ticks = next((ticks for ticks in (1, 1e3, 1e6) if times.max(initial=0) < LATEST_SECOND * ticks), 1e9)
+        self.seconds = float(np.ptp(times)) / self.ticks if len(times) else None
 
     def batches(self) -> Iterator[traffic.Batch]:
         signature, signals = self.slot.signature, self.slot.routing.signals
@@ -88,7 +96,7 @@ class Recording:
                 signal_names=signals,
                 start=starts,
                 measured=measured,
-                time=rows.time,
+                time=None if rows.time is None else rows.time / self.ticks,
             )
             yield from (whole.take(slice(at, at + size)) for at in range(0, len(whole), size))
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from interlock.daemon.commands import Config, app
+from interlock.daemon.commands import Config, SlotName, app
 
 shadow = typer.Typer(help="Give recorded traffic to a slot's shadow.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(shadow, name="shadow")
@@ -13,7 +13,7 @@ app.add_typer(shadow, name="shadow")
 
 @shadow.command()
 def feed(
-    slot: Annotated[str, typer.Argument(help="The slot's name.")],
+    slot: SlotName,
     table: Annotated[Path, typer.Argument(help="CSV, Parquet or NPZ.")],
     config: Config = None,
 ) -> None:

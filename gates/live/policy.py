@@ -16,7 +16,7 @@ def _outcomes(value: Any) -> Any:
 
 
 class LivePolicy(Schema):
-    confidence: float = Field(0.95, ge=0.8, le=0.9999, description="Of each bound, over all looks at it together.")
+    confidence: float = Field(0.975, ge=0.8, le=0.999, description="Of each bound, over all looks at it together.")
 
 
 class TrialPolicy(LivePolicy):

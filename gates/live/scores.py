@@ -9,7 +9,7 @@ from interlock.controller.prediction import Prediction
 from interlock.controller.signature import Floats
 from interlock.gates.live.checks import at_most, between, enough
 from interlock.gates.live.memory import Columns
-from interlock.gates.live.sequential import Series, ratio, share
+from interlock.gates.live.sequential import Series, mean_square, ratio, share
 from interlock.gates.policy import SlotPolicy
 from interlock.gates.result import Check
 from interlock.gates.statistics.blocks import Blocks, Doubles, Estimate
@@ -91,7 +91,7 @@ class Scores:
                 error = share(sums[LOSS], sums[COUNT], level)
                 yield at_most(f"{gate}.error_rate", "the error rate", error, limits[index], name)
             elif limits:
-                error = ratio(sums[LOSS], sums[COUNT], sums[COUNT], level).root()
+                error = mean_square(sums[LOSS], sums[COUNT], level).root()
                 yield at_most(f"{gate}.rmse", "the RMSE", error, limits[index], name)
             if self._states and not calibration.waive:
                 yield self._coverage(gate, name, sums, level, calibration.tolerance)

@@ -6,6 +6,7 @@ beside a thirty-second of its length. The guarantee is asymptotic.
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -75,13 +76,16 @@ def share(hits: Doubles, counts: Doubles, level: float) -> Estimate:
 
 
 def ratio(top: Doubles, bottom: Doubles, counts: Doubles, level: float) -> Estimate:
-    """Of two sums of squared errors, or of one and its counts, by the delta method on the logarithm.
-
-    A run that has missed the tail looks both small and steady, so the upper bound has a second-order term too.
-    """
+    """Of two sums of squared errors, by the delta method on the logarithm."""
     value = float(top.sum() / bottom.sum()) if bottom.any() else math.nan
     residuals = Blocks.of(top - value * bottom, counts)
     if len(residuals) < MIN_BLOCKS or not math.isfinite(value):
         return Estimate(value, 0.0, math.inf)
     radius = min(residuals.student(level).high * residuals.rows / top.sum(), 20.0) if value else 0.0
-    return Estimate(value, value * math.exp(-radius), value * math.exp(radius + radius**2))
+    return Estimate(value, value * math.exp(-radius), value * math.exp(radius))
+
+
+def mean_square(squares: Doubles, counts: Doubles, level: float) -> Estimate:
+    """A run that has missed the tail looks small and steady, so the upper bound is also at least the bootstrap's."""
+    plain = ratio(squares, counts, counts, level)
+    return replace(plain, high=max(plain.high, Blocks.of(squares, counts).bootstrap(level).high))

@@ -22,10 +22,17 @@ def test_columns_are_matched_by_name_and_outcomes_may_be_blank_or_absent(tmp_pat
 
 
 def test_rows_go_in_the_order_of_time_and_each_group_starts_an_episode(tmp_path):
-    text = "shot,time,density,flow,acted_power\n2,2026-01-01 02:00,3,0,0\n1,2026-01-01 01:00,2,0,0\n1,2026-01-01 00:00,1,0,0\n"
+    text = "shot,time,density,flow,acted_power\n"
+    text += "2,2026-01-01 02:00,3,0,0\n1,2026-01-01 01:00,2,0,0\n1,2026-01-01 00:00,1,0,0\n"
     batch = sent(tmp_path, text, data={"group": "shot"})
     assert (batch.inputs[:, 0].tolist(), batch.start.tolist()) == ([1, 2, 3], [True, False, True])
     assert np.ptp(batch.time) == 7200
+
+
+@pytest.mark.parametrize("ticks", [1, 10**3, 10**6, 10**9])
+def test_unix_time_in_any_unit_spans_the_same(tmp_path, ticks):
+    rows = "".join(f"{(1_800_000_000 + second) * ticks},1,2,3\n" for second in (0, 60))
+    assert np.ptp(sent(tmp_path, f"time,density,flow,acted_power\n{rows}").time) == pytest.approx(60)
 
 
 def test_classes_are_given_by_name_or_index(tmp_path):

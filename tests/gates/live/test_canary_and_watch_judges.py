@@ -62,7 +62,7 @@ def test_each_criterion_can_fail_alone(judge, batch, code):
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize(("step", "hazards"), [(0, 1), (49, 1), (59, 1), (60, 0), (99, 0), (1999, 0)])
 def test_a_hazard_counts_once_and_only_soon_after_a_model_step(step, hazards, late):
-    batch = acting(hazard=None if late else STEP == step)
+    batch = acting(hazard=None if late else step == STEP)
     report = Batch(batch.stream, np.array([step]), hazard=np.array([True]))
     result = verdict(canary(), batch.take(slice(55)), batch, report, report)
     assert (check(result, "canary.hazard").observed, result.status) == (hazards, "fail" if hazards else "pass")

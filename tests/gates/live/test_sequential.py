@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from interlock.gates.live.sequential import Series, ratio, share
+from interlock.gates.live.policy import ShadowPolicy
+from interlock.gates.live.sequential import Series, mean_square, ratio, share
+
+CONFIDENCE = ShadowPolicy().confidence
 
 
 def errors(random, rows, correlation):
@@ -28,16 +31,27 @@ def bursts(random, rows):
 
 
 def mean(series):
-    return ratio(series.sums[0], series.sums[1], series.sums[1], series.look(0.95))
+    return mean_square(*series.sums, series.look(CONFIDENCE))
+
+
+def under(limit):
+    """The first two tests only save time: the bound is never below either."""
+
+    def passed(series):
+        (squares, counts), level = series.sums, series.look(CONFIDENCE)
+        likely = squares.sum() < limit * series.rows and ratio(squares, counts, counts, level).high <= limit
+        return likely and mean(series).high <= limit
+
+    return passed
 
 
 # Each process sits exactly at its limit, so every pass is a false one.
 AT_THE_LIMIT = {
-    "independent errors": (squared(0.0), lambda series: mean(series).high <= 1),
-    "squared errors that correlate at 0.7": (squared(0.84), lambda series: mean(series).high <= 1),
-    "heavy tails": (heavy, lambda series: mean(series).high <= 1),
-    "paired errors": (paired, lambda series: ratio(*series.sums, series.look(0.95)).high <= 1),
-    "eligible in bursts": (bursts, lambda series: share(*series.sums, series.look(0.95)).low >= 0.2),
+    "independent errors": (squared(0.0), under(1)),
+    "squared errors that correlate at 0.7": (squared(0.84), under(1)),
+    "heavy tails": (heavy, under(1)),
+    "paired errors": (paired, lambda series: ratio(*series.sums, series.look(CONFIDENCE)).high <= 1),
+    "eligible in bursts": (bursts, lambda series: share(*series.sums, series.look(CONFIDENCE)).low >= 0.2),
 }
 
 
@@ -54,7 +68,7 @@ def passes(draw, passed, runs, looks):
 
 @pytest.mark.parametrize("case", AT_THE_LIMIT)
 def test_a_model_at_its_limit_rarely_passes_in_twenty_looks(case):
-    assert passes(*AT_THE_LIMIT[case], runs=200, looks=20) <= 0.06
+    assert passes(*AT_THE_LIMIT[case], runs=150, looks=20) <= 0.05
 
 
 @pytest.mark.slow
@@ -66,7 +80,7 @@ def test_a_model_at_its_limit_rarely_passes_in_a_hundred_looks(case):
 
 
 def test_a_model_well_inside_its_limit_passes():
-    assert passes(squared(0.84), lambda series: mean(series).high <= 1.2**2, runs=100, looks=20) > 0.95
+    assert passes(squared(0.84), under(1.2**2), runs=100, looks=20) > 0.95
 
 
 def test_sums_do_not_depend_on_how_the_rows_were_cut():
@@ -95,4 +109,4 @@ def test_no_rows_or_few_give_no_bound_and_no_event_is_not_certainty():
     series.add(np.ones((2, 7)))
     assert mean(series).high == np.inf
     series.add(np.ones((2, 93)))
-    assert 0.8 < share(*series.sums, series.look(0.95)).low < 0.97
+    assert 0.8 < share(*series.sums, series.look(CONFIDENCE)).low < 0.97

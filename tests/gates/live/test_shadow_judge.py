@@ -113,7 +113,8 @@ def test_the_published_case_fails_on_its_eligible_rate_alone():
     batch.inputs[:, 1] = np.where(kind == 1, 3, 7)
     apart = np.where(random.random((619, 1)) < 0.5, 0.0981, 0.02)
     content = graph(
-        "(float[n, 2] x) => (float[n, 1] value, float[n, 1] confidence) <float[2, 1] w = {2, 1}, float[2, 1] c = {0, 0.125}>",
+        "(float[n, 2] x) => (float[n, 1] value, float[n, 1] confidence)"
+        "<float[2, 1] w = {2, 1}, float[2, 1] c = {0, 0.125}>",
         "value = MatMul(x, w) confidence = MatMul(x, c)",
     )
     judge = shadow(
