@@ -139,7 +139,7 @@ class _Doctor:
         for folder in (_existing(site.state), _existing(site.inbox), *slot_folders):
             if not service.may(folder, os.W_OK):
                 yield "fail", f"{service.name} cannot write in {folder}", f"chown {service.name} {folder}"
-        secrets = [*filter(None, [site.webhook and site.webhook.secret, site.tls and site.tls.key])]
+        secrets = ([site.webhook.secret] if site.webhook else []) + ([site.tls.key] if site.tls else [])
         for path in (*site.slot_files(), *(path for slot in self.slots for path in _tables(slot)), *secrets):
             if path.exists() and not service.may(path, os.R_OK):
                 yield "fail", f"{service.name} cannot read {path}", f"chgrp {service.group} {path}; chmod g+r {path}"

@@ -20,7 +20,6 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.controller.routing import ADMITTED, FIXED_REASONS
@@ -124,7 +123,7 @@ class _Daemon(Collector):
         text = "Time that a gate took on one candidate."
         durations = HistogramMetricFamily("interlock_gate_duration_seconds", text, labels=["slot", "gate"])
         for key in gates:
-            buckets = [(floatToGoString(bound), tallies.durations[key][bound]) for bound in DURATION_BOUNDS]
+            buckets = [(str(bound).replace("inf", "+Inf"), tallies.durations[key][bound]) for bound in DURATION_BOUNDS]
             durations.add_metric(key, buckets, tallies.seconds[key])
         yield durations
         checks = [(slot, gate, f"{gate}.{check}") for slot, gate in gates for check in MEASURED.get(gate, "").split()]

@@ -117,8 +117,8 @@ def _web_server(service: Service) -> _Server:
         server_header=False,
         timeout_keep_alive=75,
         timeout_graceful_shutdown=2,
-        ssl_certfile=tls and tls.certificate,
-        ssl_keyfile=tls and tls.key,
+        ssl_certfile=tls.certificate if tls else None,
+        ssl_keyfile=tls.key if tls else None,
     )
     try:
         config.load()

@@ -81,7 +81,7 @@ class VerdictFiles:
         """True if there is more to write at once."""
         service, ledger = self._service, self._service.ledger
         self._find_due()
-        batch = []
+        batch: list[tuple[Place, Candidate | None, bool]] = []
         while self._due and len(batch) < _AT_ONCE:
             place, lazy = self._due.popitem()  # the newest first, so a large inbox's review delays no fresh verdict
             row = ledger.db.execute("SELECT candidate FROM arrivals WHERE slot = ? AND name = ?", place).fetchone()

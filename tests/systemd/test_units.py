@@ -210,6 +210,14 @@ def test_the_whole_pipeline_runs_as_the_units_user_under_its_filter_and_each_rol
         for outsider in (author, web):
             command = [*outsider, COMMAND, "rollback", SLOT, "--reason", "no", "-c", site.config]
             assert "join its group" in subprocess.run(command, capture_output=True, text=True).stderr
-        assert site.alerts() == {}
+        assert "run it with sudo" in operate("doctor")
+        assert "its secrets are closed" in site.run("doctor").stdout
+        os.chown(holdout, 0, 0)
+        holdout.chmod(0o600)
+        assert f"cannot read {holdout}" in site.run("doctor").stdout
+        os.chown(holdout, 0, int(deployed.gids["interlock"]))
+        holdout.chmod(0o640)
+        until(lambda: not site.alerts(), what=site.alerts)
+        operate("audit")
         assert site.stop() == 0
         assert "PROMOTED" in operate("status")
