@@ -22,9 +22,23 @@ from typing import Any
 import numpy as np
 
 MODELS = {"41-256-256-6": (41, 256, 256, 6), "4-8-1": (4, 8, 1)}
-BLOCK = 500
+BLOCK, PACED_BLOCK = 500, 10
 SWAP_EVERY = 0.25
 RATE = 1000
+
+# Memory is taken in a process with nothing else in it: no second session, and no list of timings.
+MEMORY = """
+import sys, time
+from interlock.controller import Controller
+with Controller.from_config(sys.argv[1], fallback=lambda x: 0) as controller:
+    x, end = [0.5] * len(controller.config.inputs), time.monotonic() + float(sys.argv[2])
+    print("ready", flush=True)
+    while time.monotonic() < end:
+        decision = controller.step(x)
+        controller.outcome(decision, decision.command)
+    assert controller.status()["model_steps"] == controller.status()["steps"]
+print(next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM")) * 1024 / 1e6)
+"""
 
 
 def measure(config: Path, seconds: float, paced: bool) -> dict[str, Any]:
@@ -33,7 +47,8 @@ def measure(config: Path, seconds: float, paced: bool) -> dict[str, Any]:
     from interlock.controller.runner import open_session
 
     session = open_session((config.parent / "current" / "model.onnx").read_bytes())
-    rows = np.random.default_rng(1).uniform(-1, 1, (BLOCK, session.get_inputs()[0].shape[1])).astype(np.float32)
+    shape = (PACED_BLOCK if paced else BLOCK, session.get_inputs()[0].shape[1])
+    rows = np.random.default_rng(1).uniform(-1, 1, shape).astype(np.float32)
     feeds, clock = [{"x": row[None]} for row in rows], time.perf_counter
     steps, bare, late, models = [], [], [], []
     with Controller.from_config(config, fallback=lambda x: 0) as controller:
@@ -60,7 +75,6 @@ def measure(config: Path, seconds: float, paced: bool) -> dict[str, Any]:
                 times.append(clock() - started)
             bare.append(np.array(times, np.float32))
         status = controller.status()
-        peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     assert status["model_steps"] == status["steps"] and not status["error"], status
     return {
         "step": (1e6 * np.quantile(np.concatenate(steps), [0.5, 0.999, 1])).tolist(),
@@ -68,7 +82,6 @@ def measure(config: Path, seconds: float, paced: bool) -> dict[str, Any]:
         "swaps": sum(before != after for before, after in pairwise(models)),
         "late": float(np.mean(np.array(late) > 1 / RATE)) if paced else None,
         "drops": status["drops"],
-        "megabytes": int(peak.split()[1]) * 1024 / 1e6,
     }
 
 
@@ -107,7 +120,7 @@ class Handler(SimpleHTTPRequestHandler):
         pass
 
 
-def trial(sizes: tuple[int, ...], seconds: float, swaps: bool, paced: bool, folder: Path) -> dict[str, Any]:
+def trial(sizes: tuple[int, ...], seconds: float, swaps: bool, loop: str, folder: Path) -> Any:
     from interlock.artifacts.keys import make_keys
     from interlock.artifacts.releases import Repository
     from interlock.controller.binding import Binding
@@ -149,7 +162,17 @@ def trial(sizes: tuple[int, ...], seconds: float, swaps: bool, paced: bool, fold
             **({"poll": SWAP_EVERY / 2} if swaps else {}),
         )
         Puller(Config.read(config)).pull()
-        command = [sys.executable, __file__, "--measure", str(config), "--seconds", str(seconds), *["--paced"] * paced]
+        command = [
+            sys.executable,
+            __file__,
+            "--measure",
+            str(config),
+            "--seconds",
+            str(seconds),
+            *["--paced"] * (loop == "paced"),
+        ]
+        if loop == "memory":
+            command = [sys.executable, "-c", MEMORY, str(config), str(seconds)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
             child.stdout.readline()
             while swaps and child.poll() is None:
@@ -173,11 +196,11 @@ def main() -> None:
         "| model | loop | swaps | p50 step / bare (us) | ratio | p99.9 step / bare (us) | ratio | longest step (us) ",
         end="",
     )
-    print("| late | drops | peak MB |\n" + "|---" * 11 + "|")
+    print("| late | drops |\n" + "|---" * 10 + "|")
     for name, sizes in MODELS.items():
         for paced, swaps in ((False, False), (False, True), (True, False), (True, True)):
             with tempfile.TemporaryDirectory() as folder:
-                result = trial(sizes, given.seconds, swaps, paced, Path(folder))
+                result = trial(sizes, given.seconds, swaps, "paced" if paced else "flat", Path(folder))
             step, bare = result["step"], result["bare"]
             cells = [name, f"{RATE} Hz" if paced else "flat out", f"{1 / SWAP_EVERY:g} a second" if swaps else "none"]
             assert bool(result["swaps"]) == swaps
@@ -187,9 +210,12 @@ def main() -> None:
                 f"{step[2]:.0f}",
                 f"{result['late']:.2%}" if paced else "",
                 result["drops"],
-                f"{result['megabytes']:.0f}",
             ]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
+    for name, sizes in MODELS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            peak = trial(sizes, given.seconds, True, "memory", Path(folder))
+        print(f"\n{name}: {peak:.0f} MB at its peak, flat out, with outcomes and {1 / SWAP_EVERY:g} swaps a second")
 
 
 if __name__ == "__main__":
