@@ -48,7 +48,7 @@ gates:
 looks:
   budget: 50                          # Candidates that one holdout may score. 1 certifies in a single look.
 shadow:
-  confidence: 0.95                    # Of each bound, over all looks at it together.
+  confidence: 0.975                   # Of each bound, over all looks at it together.
   min_samples: 1000                   # Steps with distinct, finite inputs that are not training rows.
   min_duration: 3600.0                # Time that the traffic must cover.
   max_gap: 300.0                      # Of a silence between batches, at most this much counts as time.
@@ -59,7 +59,7 @@ shadow:
   outcomes: required                  # `none` says that the true value is never measured; max_difference then decides.
   max_difference: 0.1                 # The p95 of the difference from what acted, as a share of the span of the limits.
 canary:
-  confidence: 0.95                    # Of each bound, over all looks at it together.
+  confidence: 0.975                   # Of each bound, over all looks at it together.
   min_samples: 1000                   # Steps with distinct, finite inputs that are not training rows.
   min_duration: 3600.0                # Time that the traffic must cover.
   max_gap: 300.0                      # Of a silence between batches, at most this much counts as time.
@@ -67,7 +67,7 @@ canary:
   max_added_latency: 0.005            # By how much the model's p95 may exceed the fallback's.
   hazard_steps: 10                    # A hazard this many steps after a model step, or fewer, fails.
 watch:
-  confidence: 0.95                    # Of each bound, over all looks at it together.
+  confidence: 0.975                   # Of each bound, over all looks at it together.
   window: 10000                       # The latest steps and outcomes that the incumbent is judged on.
   min_outcomes: 100                   # Measured outcomes before error and coverage are judged.
   max_drift: 2.0                      # Of any input from the training table, in standard deviations.
