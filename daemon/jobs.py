@@ -1,9 +1,9 @@
-"""What workers do: judge a candidate, prove a released model under new limits, and observe live traffic."""
+"""A worker's side of the gates: judge a stored candidate, or prove a released model under new limits."""
 
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,11 @@ from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.intake import root_of
 from interlock.artifacts.store import digest_of
 from interlock.controller.binding import Binding
-from interlock.controller.prediction import Abstention
 from interlock.controller.runner import Model, ModelError
 from interlock.controller.selftest import prepare_model
-from interlock.daemon.manifest import FrozenSlot, table_path, thaw, verify_code, verify_files
-from interlock.daemon.observer import Observer
+from interlock.daemon.manifest import FrozenSlot, thaw, verify_code, verify_files
 from interlock.daemon.state import StateFolder
 from interlock.daemon.verdicts import overall, verdict_body
-from interlock.daemon.watch import Watch, Watched
 from interlock.gates.case import Baseline, Case
 from interlock.gates.executor import Workers
 from interlock.gates.result import Check
@@ -40,16 +37,13 @@ class Work:
     open_look: Callable[[str, list[str]], None]
 
 
-def perform(job: Job, progress: Callable[[str], None], open_look: Callable[[str, list[str]], None]) -> Any:
+def perform(job: Job, progress: Callable[[str], None], open_look: Callable[[str, list[str]], None]) -> dict[str, Any]:
     state = StateFolder(Path(job["state"]))
     work = Work(job, state, _thaw(job["manifest"], state), progress, open_look)
-    if job["kind"] == "observe":
-        return _observe(work)
     return {"judge": _judge, "prove": _prove}[job["kind"]](work, Path(job["scratch"]))
 
 
 _thaw = lru_cache(maxsize=64)(thaw)
-_observer = cache(Observer)
 
 
 @lru_cache(maxsize=4)
@@ -139,29 +133,3 @@ def _prove(work: Work, scratch: Path) -> dict[str, Any]:
     case = Case(slot, model, _dataset(work.job["manifest"], work.state), scratch, work.state.looks)
     case = replace(case, counterexamples=work.job["counterexamples"], progress=work.progress)
     return verdict_body(work.state.store, [run_gate("envelope", slot.gates.envelope, case, work.open_look)])
-
-
-def _observe(work: Work) -> dict[str, Any]:
-    job, state = work.job, work.state
-    model, incumbent = (each and _watched(state, *each) for each in (job["model"], job["incumbent"]))
-    seat = job["seat"]
-    watch = Watch(
-        job["trial"], job["key"], work.frozen.slot, model, incumbent, seat["position"], seat["at"], job["now"]
-    )
-    return _observer(state.root).observe(watch).to_json()
-
-
-def _watched(state: StateFolder, identity: str, model: dict[str, Any]) -> Watched:
-    return Watched(
-        identity,
-        state.store.path(model["onnx"]),
-        Binding.from_json(model["binding"]),
-        Abstention.from_json(model["abstention"]),
-        _distance(state, model["prepared"]),
-        table_path(state, *model["train"]) if "train" in model else None,
-    )
-
-
-@lru_cache(maxsize=64)
-def _distance(state: StateFolder, prepared: str) -> Any:
-    return state.store.get_json(prepared)["training_distance"]

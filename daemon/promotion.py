@@ -144,9 +144,15 @@ def roll_back(registry: Registry, slot: str, to: str | None, reason: str, actor:
         for canary in canaries:
             ledger.move(canary, Move.REJECT, f"withdrawn by a rollback: {reason}", actor)
         if incumbent:
-            ledger.move(incumbent, Move.ROLL_BACK, reason, actor)
+            ledger.move(incumbent, Move.ROLL_BACK, f"rolled back: {reason}", actor)
         if target:
-            ledger.move(target, Move.RESTORE, reason, actor, position=registry.traffic.position(slot))
+            ledger.move(
+                target,
+                Move.RESTORE,
+                f"restored by a rollback: {reason}",
+                actor,
+                position=registry.traffic.position(slot),
+            )
         ledger.append("frozen", slot, {"reason": f"rolled back by {actor}: {reason}"}, actor=actor)
     return {"from": incumbent and incumbent.id, "to": target and target.id, "passed_over": passed_over}
 

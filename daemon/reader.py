@@ -105,6 +105,20 @@ class Reader:
         )
         return [dict(row) for row in rows]
 
+    def recent(self, slots: list[str], most: int, outside: bool = False) -> list[dict[str, Any]]:
+        """The candidates in these slots, or outside them: first those in play, then the latest to have changed."""
+        rows = self.db.execute(
+            "SELECT id, name, state, reason, changed_at FROM candidates WHERE (slot IN (SELECT value FROM json_each(?))) != ?"
+            " ORDER BY state != 'PROMOTED', state NOT IN ('SHADOW', 'CANARY'), state IN ('RETIRED', 'QUARANTINE'),"
+            " changed_seq DESC LIMIT ?",
+            [json.dumps(slots), outside, most],
+        )
+        return [dict(row) for row in rows]
+
+    def latest(self, slot: str, most: int) -> list[Record]:
+        rows = self.db.execute("SELECT * FROM records WHERE slot = ? ORDER BY seq DESC LIMIT ?", [slot, most])
+        return [Record.from_row(row) for row in rows]
+
     def names(self, candidate: Candidate) -> list[str]:
         rows = self.db.execute("SELECT name FROM aliases WHERE candidate = ?", [candidate.id])
         return [candidate.name, *(row["name"] for row in rows)]

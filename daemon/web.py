@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from itertools import starmap
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -12,6 +13,7 @@ from starlette.routing import Route
 from interlock.daemon.access import READERS
 from interlock.daemon.api import Api
 from interlock.daemon.metrics import collector_for
+from interlock.daemon.pages import Pages
 from interlock.daemon.service import Service
 
 STALLED_AFTER = 30.0
@@ -20,7 +22,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def application(service: Service) -> Starlette:
-    api, collector = Api(service), collector_for(service)
+    api, collector, pages = Api(service), collector_for(service), Pages(service)
 
     def for_readers(path: str, endpoint: Endpoint) -> Route:
         async def guarded(request: Request) -> Response:
@@ -37,4 +39,5 @@ def application(service: Service) -> Starlette:
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
-    return Starlette(routes=[*api.routes(), Route("/healthz", health), for_readers("/metrics", metrics)])
+    read_only = {"/metrics": metrics, "/": pages.site, "/slots/{slot}": pages.slot, "/reports/{id}": pages.report}
+    return Starlette(routes=[*api.routes(), Route("/healthz", health), *starmap(for_readers, read_only.items())])

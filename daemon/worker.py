@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import traceback
+from pathlib import Path
 from typing import Any
 
 from interlock.artifacts.errors import BadEnvironment
@@ -41,6 +42,21 @@ class Channel:
             raise BadEnvironment(reason)
 
 
+def _perform(job: dict[str, Any], channel: Channel) -> Any:
+    """Each kind of job imports only what it needs."""
+    if job["kind"] == "observe":
+        from interlock.daemon.observing import observe
+
+        return observe(job)
+    if job["kind"] == "report":
+        from interlock.daemon.report import report_by_id
+
+        return report_by_id(Path(job["state"]), job["candidate"])
+    from interlock.daemon.jobs import perform
+
+    return perform(job, channel.progress, channel.open_look)
+
+
 def main(daemon: int, memory: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != daemon:
@@ -49,12 +65,10 @@ def main(daemon: int, memory: int) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (memory if hard < 0 else min(memory, hard), hard))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the holdout
     channel = Channel()
-    from interlock.daemon.jobs import perform
-
     while True:
         job = channel.receive()
         try:
-            channel.send(result=perform(job, channel.progress, channel.open_look))
+            channel.send(result=_perform(job, channel))
         except (BadEnvironment, OSError) as error:
             channel.send(environment=str(error))
         except MemoryError:

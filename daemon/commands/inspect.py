@@ -123,3 +123,19 @@ def history(slot: SlotName, config: Config = None, as_json: Json = False) -> Non
     else:
         rows = ((when(record.at), record.actor, record.candidate, describe(record)) for record in records)
         print_table(("WHEN", "WHO", "ID", "WHAT"), rows)
+
+
+@app.command()
+def report(
+    candidate: CandidateId,
+    config: Config = None,
+    out: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: report-<id>.html.")] = None,
+) -> None:
+    """Write a candidate's evidence as one self-contained HTML file."""
+    from interlock.daemon.report import report
+
+    state, reader = open_state(config)
+    found = reader.find(candidate)
+    path = out or Path(f"report-{found.id}.html")
+    path.write_text(report(reader, state, found), encoding="utf-8")
+    typer.echo(path)
