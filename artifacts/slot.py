@@ -1,11 +1,12 @@
 """The part of a slot's file that describes the machine: its inputs, its outputs, its data and its controllers."""
 
+import re
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from interlock.artifacts.data_policy import DataPolicy
 from interlock.artifacts.edge_policy import EdgePolicy
@@ -15,7 +16,15 @@ from interlock.controller.signature import Input, Output, Signature
 
 # Slots and controllers are named in paths, URLs and metric labels.
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
-Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, text):
+        raise ValueError("use up to 63 ASCII letters, digits, dots, dashes and underscores, from a letter or a digit")
+    return text
+
+
+Name = Annotated[str, AfterValidator(_name), Field(json_schema_extra={"pattern": NAME_PATTERN})]
 
 
 class Column(Schema):

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from interlock.artifacts.errors import BadConfig
@@ -21,6 +22,31 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000  # counted with aliases expanded
 
 FILL_IN = "FILL_IN"  # marks what `interlock init` cannot know
+
+_UNITS = {
+    "us \u00b5s \u03bcs": 1e-6,
+    "ms": 1e-3,
+    "s sec secs second seconds": 1,
+    "m min mins minute minutes": 60,
+    "h hr hrs hour hours": 3600,
+    "d day days": 86400,
+    "w week weeks": 604800,
+}
+_SYNTAX_HINTS = {
+    "\\t": "; use spaces, not tabs",
+    "'`'": "; remove the Markdown fence, or quote a rule that starts with a backtick",
+    "mapping values": "; check the indentation and the space after each colon, and quote text that has a colon",
+    "alias": "; quote text that starts with *",
+}
+_PLAIN_WORDS = {
+    "float_parsing": "must be a finite number, with a decimal point and no unit",
+    "int_parsing": "must be a whole number",
+    "bool_parsing": "must be true or false",
+    "tuple_type": "must be a list, such as [a, b]",
+    "model_type": "must hold `key: value` settings, with a space after each colon",
+    "dict_type": "must hold `key: value` settings, with a space after each colon",
+    "string_type": "must be text; put it in quotes",
+}
 
 Key = tuple[str | int, ...]
 
@@ -41,13 +67,18 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, fields: Any) -> Any:
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in fields if isinstance(fields, dict) else ():
+        if not isinstance(fields, dict):
+            return fields
+        known = {field.alias or name: field for name, field in cls.model_fields.items()}
+        for key, value in fields.items():
             if key not in known:
                 close = difflib.get_close_matches(str(key).lower(), known, n=1)
                 hint = f"did you mean {close[0]!r}?" if close else f"the keys here are {', '.join(known)}"
+                if value is None and not close:
+                    hint = "inside { } a comma ends a value, so quote text that has one, and write decimals as 0.5"
                 raise BadKey((key,), f"unknown key; {hint}")
-        return fields
+        typed = {key: _as_typed(key, value, known[key]) for key, value in fields.items() if isinstance(value, _Text)}
+        return fields | typed
 
 
 class _Text(str):
@@ -56,20 +87,41 @@ class _Text(str):
     folder: Path
 
 
+def _as_typed(key: str, text: _Text, field: FieldInfo) -> Any:
+    """A count may be written 1e6, and a list of one text as that text."""
+    if field.annotation in (int, int | None):
+        if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text):
+            raise BadKey((key,), "write a whole number with no separator of thousands")
+        if re.fullmatch(r"\d{1,15}(\.\d+)?[eE]\+?\d\d?", text):
+            return float(text)
+    has_own_reader = any(isinstance(each, BeforeValidator) for each in field.metadata)
+    return [text] if field.annotation == tuple[str, ...] and not has_own_reader else text
+
+
 def _beside_file(value: Any) -> Any:
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("a path cannot hold a null character")
     return value.folder / value if isinstance(value, _Text) else value
 
 
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    units = {"ms": 1e-3, "us": 1e-6, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+    units = {name: seconds for names, seconds in _UNITS.items() for name in names.split()}
     part = rf"(\d+(?:\.\d+)?)\s*({'|'.join(sorted(units, key=len, reverse=True))})\s*"
     if re.fullmatch(f"(?:{part})+", value.lower()):
         return sum(float(number) * units[unit] for number, unit in re.findall(part, value.lower()))
     if re.fullmatch(r"[-+\d.eE]+", value):
         return value
     raise PydanticCustomError("duration", "write a duration like 90s, 15m, 1h30m or 7d")
+
+
+def _pair(value: Any) -> Any:
+    if value == FILL_IN or (isinstance(value, list) and FILL_IN in value):
+        raise ValueError("is yours to fill in, as [low, high], from the data sheet of the sensor or the hardware")
+    if isinstance(value, str) or (isinstance(value, list) and len(value) != 2):
+        raise ValueError("write it as [low, high], with decimal points")
+    return value
 
 
 def _ordered(interval: tuple[float, float]) -> tuple[float, float]:
@@ -86,7 +138,11 @@ _Float32 = Annotated[float, Field(ge=-3.4e38, le=3.4e38)]
 
 RelativePath = Annotated[Path, BeforeValidator(_beside_file)]
 Seconds = Annotated[float, Field(ge=0), BeforeValidator(_seconds, json_schema_input_type=float | str)]
-Interval = Annotated[tuple[_Float32, _Float32], AfterValidator(_ordered)]
+Interval = Annotated[
+    tuple[_Float32, _Float32],
+    BeforeValidator(_pair, json_schema_input_type=tuple[float, float]),
+    AfterValidator(_ordered),
+]
 Share = Annotated[float, Field(ge=0, le=1)]
 AnyCase = BeforeValidator(_lower)
 
@@ -106,14 +162,16 @@ class Document:
                 content = file.read(MAX_BYTES + 1)
             if len(content) > MAX_BYTES:
                 raise BadConfig(f"{path}: a YAML file may have {MAX_BYTES >> 20} MiB")
-            root = yaml.compose(content, yaml.BaseLoader)
+            # Text pasted from a web page has no-break spaces, which YAML would not count as indentation.
+            text = yaml.reader.Reader(content).buffer.removesuffix("\0").replace("\xa0", " ")
+            root = yaml.compose(text, yaml.BaseLoader)
         except OSError as error:
             raise BadConfig(f"{path}: {error.strerror}") from None
         except yaml.reader.ReaderError as error:
             raise BadConfig(f"{path}: {error.reason} at byte {error.position}; save it as UTF-8 text") from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            hint = "; use spaces, not tabs" if "\\t" in str(error.problem) else ""
+            hint = next((hint for sign, hint in _SYNTAX_HINTS.items() if sign in str(error.problem)), "")
             raise BadConfig(f"{path}:{line}: not valid YAML: {error.problem}{hint}") from None
         except RecursionError:
             raise BadConfig(f"{path}: nested more than {MAX_DEPTH} deep") from None
@@ -157,12 +215,10 @@ class Document:
         if details["type"] == "missing":
             return key, "is needed"
         if details["input"] == FILL_IN:
-            return key, "is yours to fill in, as [low, high], from the data sheet of the sensor or the hardware"
+            return key, "is yours to fill in"
         if details["input"] is None:
             return key, "has no value; give one, or remove the key"
-        if details["type"] == "float_parsing":
-            return key, "must be a finite number, with a decimal point and no unit"
-        return key, details["msg"].replace("Input should", "must")
+        return key, _PLAIN_WORDS.get(details["type"]) or details["msg"].replace("Input should", "must")
 
 
 class _Reader:

@@ -4,6 +4,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from interlock.artifacts.guard.familiar import standardiser
 from interlock.artifacts.guard.graph import FEATURE_REACH, LEAST_PROBABILITY, OWN_SIGMA
 from interlock.artifacts.guard.spec import MAX_LOG_SIGMA, Affine, Sigma, rounded
 from interlock.controller.prediction import Prediction
@@ -24,9 +25,7 @@ def fit_sigma(x: Floats, value: Floats, own: Floats | None, y: Floats) -> Sigma:
     Each output's overall size is then set so that its out-of-fold intervals cover as they should.
     """
     known = np.column_stack([x, value]).astype(np.float64)
-    mean, spread = known.mean(axis=0), known.std(axis=0)
-    varies = spread > 1e-6 * np.abs(mean)
-    scale = varies / np.where(varies, spread, 1)
+    mean, scale = standardiser(known)
     z = np.clip((known - mean) * scale, -FEATURE_REACH, FEATURE_REACH)
     random = np.random.default_rng(0)
     # Half of the units look at one column each, and the rest at all of them.

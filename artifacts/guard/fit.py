@@ -17,7 +17,7 @@ from interlock.controller.prediction import Abstention, Prediction
 from interlock.controller.runner import Model
 from interlock.controller.signature import Floats, Mask, Signature
 
-MIN_ROWS = 50
+MIN_ROWS, MIN_TRAINING_ROWS = 50, 200
 PROBES = 4096
 
 
@@ -54,14 +54,12 @@ def fit_guard(
         regime_high=rounded(regime.high),
         clamp=clamp,
     )
-    if train is None:
-        notes.append("there is no training table, so it abstains only outside the regime")
+    seen = None if train is None else train.sample.x[regime.contains(train.sample.x)]
+    if seen is None or len(seen) < MIN_TRAINING_ROWS:
+        notes.append(f"there are under {MIN_TRAINING_ROWS} training rows, so it abstains only outside the regime")
     else:
-        seen, unseen = train.sample.x[regime.contains(train.sample.x)], sample.x[sample.inside]
-        if validation is None:  # the end of the table stands in for rows that are new
-            seen, unseen = np.split(seen, [len(seen) * 4 // 5])
-        everything = seen if validation else np.concatenate([seen, unseen])
-        familiar = {"neighbourhoods": fit_neighbourhoods(seen, unseen), "holes": fit_holes(everything, unseen, regime)}
+        unseen = None if validation is None else sample.x[sample.inside]
+        familiar = {"neighbourhoods": fit_neighbourhoods(seen, unseen), "holes": fit_holes(seen, unseen, regime)}
         guard = guard.model_copy(update=familiar)
 
     said = guarded(model, guard, signature).predict(sample.x, sample.starts)

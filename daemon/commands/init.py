@@ -80,8 +80,8 @@ def init(
         typer.echo(inert(line))
     if unfilled := draft.unfilled:
         listed = ", ".join(unfilled[:12]) + (f" and {len(unfilled) - 12} more" if len(unfilled) > 12 else "")
-        typer.echo(inert(f"Replace each {FILL_IN} with the sensor's range or the hardware's limits: {listed}."))
-        typer.echo("Data cannot tell those, and the slot is refused until they are there.")
+        typer.echo(inert(f"Replace each {FILL_IN} in it: {listed}."))
+        typer.echo("Data cannot tell a sensor's range or the hardware's limits. The slot is refused until then.")
     for problem in [] if unfilled else problems(slot_file):
         typer.secho(inert(f"Still to mend: {problem}"), fg="yellow")
     typer.echo(inert(f"Then: interlock check {shlex.quote(str(slot_file))} CANDIDATE"))

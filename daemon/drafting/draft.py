@@ -43,7 +43,8 @@ class Draft:
 
     @property
     def unfilled(self) -> list[str]:
-        return [column.name for column in (*self.inputs, *self.outputs) if not (column.bounds or column.classes)]
+        columns = [column.name for column in (*self.inputs, *self.outputs) if not (column.bounds or column.classes)]
+        return columns + [key for settings, _ in self.gates.values() for key in settings if settings[key] == FILL_IN]
 
 
 def covering(values: Floats, margin: float = 0.0) -> Interval:

@@ -2,7 +2,8 @@
 
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadConfig, InterlockError
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.tables import read_columns
+from interlock.artifacts.yamlfile import FILL_IN
 from interlock.controller.signature import LARGEST, Floats, Interval
 from interlock.daemon.drafting.draft import Column, Draft, covering
 from interlock.daemon.drafting.from_table import encoded
@@ -25,33 +27,30 @@ EPISODES, HORIZON = 24, 500
 MARGIN = 0.25  # a closed loop strays further than any recording of it
 PROVISIONAL = (-100.0, 100.0)  # only to export the policy that is recorded; never written
 
+Decide = Callable[[Floats, Floats | None], tuple[Floats, Floats | None]]
+
 
 def draft_from_env(name: str, env_name: str, recorded: list[Path], policy: Path | None, layout: Layout) -> Draft:
     """Observations come from the `recorded` tables, else from running `policy`, else from random actions."""
     code = SlotCode.gather(Path.cwd(), [env_name.partition(":")[0]] if ":" in env_name else [])
     simulator = Simulator(env_name, code)
-    try:
+    with _blamed(env_name):
         horizon = _horizon(env_name)
         env = simulator.make(horizon)
         inputs, outputs = _inputs(env.observation_space), _outputs(env.action_space)
-    except InterlockError:
-        raise
-    except Exception as error:
-        raise BadConfig(f"--env {env_name}: {error}") from None
     slot = _provisional(name, inputs, outputs)
-    if recorded:
-        columns, source = _read(recorded, slot, layout), "the recorded table"
-    else:
-        columns = _record(env, slot, horizon, policy)
-        source = f"{EPISODES} episodes of {policy.name if policy else 'random actions'}"
-    env.close()
+    decide = _policy(slot, policy) if policy else _random(slot)
+    with _blamed(env_name), closing(env):
+        columns = _read(recorded, slot, layout) if recorded else _record(env, slot, horizon, decide)
+        success = _success(env)
+    source = "the table" if recorded else f"{EPISODES} episodes of {policy.name if policy else 'random actions'}"
 
     rows = len(columns[inputs[0].name])
     notes = [f"The regime is that of {rows:,} observations from {source}, and {MARGIN:.0%} more on each side."]
     if not (recorded or policy):
         notes.append("A policy will visit other states. --policy CANDIDATE records those, and --data reads them.")
     file = f"data/{name}-observations.csv"
-    rollout = {"env": env_name, "episodes": EPISODES, "horizon": horizon, "success": "survive", "min_success": 0.5}
+    rollout = {"env": env_name, "episodes": EPISODES, "horizon": horizon, **success, "min_success": 0.5}
     return Draft(
         [replace(column, seen=covering(columns[column.name], MARGIN)) for column in inputs],
         [replace(column, seen=covering(columns[column.name])) for column in outputs],
@@ -66,12 +65,33 @@ def draft_from_env(name: str, env_name: str, recorded: list[Path], policy: Path 
     )
 
 
+@contextmanager
+def _blamed(env_name: str) -> Iterator[None]:
+    try:
+        yield
+    except InterlockError:
+        raise
+    except Exception as error:
+        raise BadConfig(f"--env {env_name}: {type(error).__name__}: {error}") from None
+
+
 def _horizon(env_name: str) -> int:
     try:
         import gymnasium
     except ImportError:
         raise BadConfig("--env needs Gymnasium: pip install 'interlock[sim]'") from None
     return HORIZON if ":" in env_name else gymnasium.spec(env_name).max_episode_steps or HORIZON
+
+
+def _success(env: Any) -> dict[str, Any]:
+    """The environment's own test. Surviving is never assumed: where nothing ends an episode, any model would pass."""
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    info = env.step(env.action_space.sample())[4]
+    if key := next((key for key in ("is_success", "success") if key in info), None):
+        return {"success": f"info.{key}"}
+    threshold = getattr(getattr(env, "spec", None), "reward_threshold", None)
+    return {"success": "return", "min_return": FILL_IN if threshold is None else float(threshold)}
 
 
 def _declared(space: Any) -> list[Interval | None]:
@@ -122,10 +142,9 @@ def _read(paths: list[Path], slot: Slot, layout: Layout) -> dict[str, Floats]:
     return {name: column[usable] for name, column in columns.items()}
 
 
-def _record(env: Any, slot: Slot, horizon: int, policy: Path | None) -> dict[str, Floats]:
+def _record(env: Any, slot: Slot, horizon: int, decide: Decide) -> dict[str, Floats]:
     signature, rows = slot.signature, []
     observe, act = observer(env, signature) or np.asarray, actuator(env, signature)
-    decide = _policy(slot, policy) if policy else _random(slot)
     for episode in range(EPISODES):
         observation, state = env.reset(seed=episode)[0], None
         for _ in range(horizon):
@@ -139,9 +158,6 @@ def _record(env: Any, slot: Slot, horizon: int, policy: Path | None) -> dict[str
     if not np.isfinite(table).all():
         raise BadConfig("an observation or an action in the recorded episodes is not finite")
     return dict(zip(("episode", *signature.input_names, *signature.output_names), table.T, strict=True))
-
-
-Decide = Callable[[Floats, Floats | None], tuple[Floats, Floats | None]]
 
 
 def _random(slot: Slot) -> Decide:

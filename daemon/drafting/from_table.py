@@ -10,21 +10,23 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
 from interlock.artifacts.data_policy import Layout
 from interlock.artifacts.errors import BadConfig
-from interlock.artifacts.tables import Kind, TableFile, column_names, table_format
+from interlock.artifacts.tables import BadTable, Kind, TableFile, column_names, table_format
 from interlock.artifacts.tables_source import folded, without_unit
-from interlock.controller.signature import LARGEST, Floats
+from interlock.controller.signature import LARGEST, Floats, Mask
 from interlock.daemon.drafting.draft import Column, Draft, covering
 from interlock.daemon.drafting.split import TIERS, by_blocks, by_groups, least_gap
+from interlock.gates.statistics.blocks import Blocks
 
 TIME_NAMES = ("time", "timestamp", "time_stamp", "datetime", "date_time", "date")
 GROUP_NAMES = ("shot", "unit", "episode", "run", "group", "shot_id", "unit_id", "episode_id", "run_id")
 MAX_CLASSES = 1000
-HEADROOM = 1.2
+HEADROOM, CONFIDENCE = 1.2, 0.99
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,10 @@ class Request:
 
 
 def draft_from_tables(name: str, request: Request) -> Draft:
-    names = column_names(request.tables[0], request.layout, [*request.outputs, *request.inputs])
+    try:
+        names = column_names(request.tables[0], request.layout, [*request.outputs, *request.inputs])
+    except BadTable:  # a name may be misspelt, or stand for a vector
+        names = column_names(request.tables[0], request.layout)
     outputs, ignored = resolve(request.outputs, names, "--outputs"), resolve(request.ignore, names, "--ignore")
     chosen = resolve(request.inputs, names, "--inputs")
     free = [each for each in names if each not in (*outputs, *ignored, *chosen)]
@@ -99,11 +104,12 @@ def draft_from_tables(name: str, request: Request) -> Draft:
     # The holdout has no say in the regime or the threshold.
     known = np.isin(tiers, (0, 1))
     x, y = (np.column_stack([values[key][known] for key in keys]) for keys in (inputs, outputs))
+    groups = values[group][known] if group else None
     return Draft(
         [Column(spelled[key], covering(column)) for key, column in zip(inputs, x.T, strict=True)],
         [Column(spelled[key], covering(column), classes=classes) for key, column in zip(outputs, y.T, strict=True)],
         data,
-        {"accuracy": _threshold(x, y, tiers[known] == 0, [spelled[key] for key in outputs], len(classes))},
+        {"accuracy": _threshold(x, y, tiers[known] == 0, groups, [spelled[key] for key in outputs], len(classes))},
         files,
         notes,
     )
@@ -172,7 +178,7 @@ def _read(
 def _classes(request: Request, outputs: Sequence[str]) -> tuple[str, ...]:
     """An output that holds words is a class. Numbers are classes only on the user's word."""
     name = outputs[0]
-    if not (request.classes or request.classify or np.isnan(_read(request, [name], {})[0][name]).all()):
+    if not (request.classes or request.classify or _holds_words(request, name)):
         return ()
     if len(outputs) > 1:
         raise BadConfig(f"--outputs: {name} is a class, and a classifier has one output")
@@ -186,20 +192,31 @@ def _classes(request: Request, outputs: Sequence[str]) -> tuple[str, ...]:
     return tuple(labels if all(label.lstrip("-")[:1].isdigit() for label in labels) else sorted(labels))
 
 
-def _threshold(x: Floats, y: Floats, trains: Any, names: Sequence[str], classes: int) -> tuple[dict[str, Any], str]:
-    """From a least-squares fit to the training rows, scored on the validation rows."""
+def _holds_words(request: Request, name: str) -> bool:
+    file = TableFile(request.tables[0], [name], kinds={name: "label"}, layout=request.layout)
+    cells = (cells[file.found[name]].cast(pa.string()) for _, cells in file.batches_with_cells([file.found[name]]))
+    return not any(pc.any(pc.match_substring_regex(part, r"^\s*[-+\x{2212}]?[.,]?\d")).as_py() for part in cells)
+
+
+def _threshold(
+    x: Floats, y: Floats, trains: Mask, groups: Floats | None, names: Sequence[str], classes: int
+) -> tuple[dict[str, Any], str]:
+    """What a least-squares fit to the training rows would be held to, on the validation rows, with some room."""
     spread = x.std(axis=0)
     design = np.column_stack([(x - x.mean(axis=0)) / np.where(spread > 0, spread, 1), np.ones(len(x))])
     targets = np.equal(y, np.arange(classes)).astype(np.float64) if classes else y
     fitted = design[~trains] @ np.linalg.lstsq(design[trains], targets[trains], rcond=1e-6)[0]
-    about = f"A suggestion: {HEADROOM:g} times the error of a linear fit. Set what the machine needs."
+    units = None if groups is None else np.unique(groups[~trains], return_inverse=True)[1]
+    about = f"A suggestion: {HEADROOM:g} times the bound on a linear fit's error. Set what the machine needs."
     if classes:
-        error = float((fitted.argmax(axis=1) != y[~trains, 0]).mean())
-        return {"max_error_rate": _rounded(min(max(HEADROOM * error, 0.05), 0.95), ROUND_CEILING)}, about
-    errors = np.maximum(HEADROOM * np.sqrt(((fitted - y[~trains]) ** 2).mean(axis=0)), 0.01 * y.std(axis=0))
-    limits = {name: _rounded(error or 1e-6, ROUND_CEILING) for name, error in zip(names, errors.tolist(), strict=True)}
+        error = Blocks.of_rows(fitted.argmax(axis=1) != y[~trains, 0], units).proportion(CONFIDENCE).high
+        return {"max_error_rate": _rounded(min(HEADROOM * error, 0.95), ROUND_CEILING)}, about
+    limits = {}
+    for name, errors, deviation in zip(names, (fitted - y[~trains]).T, y.std(axis=0), strict=True):
+        bound = Blocks.of_rows(errors**2, units).bootstrap(CONFIDENCE).root().high
+        limits[name] = _rounded(float(np.clip(HEADROOM * bound, 0.01 * deviation, deviation)) or 1e-6, ROUND_CEILING)
     return {"max_rmse": limits}, about
 
 
 def _rounded(value: float, direction: str) -> float:
-    return float(Context(prec=2, rounding=direction).create_decimal(repr(value)))
+    return float(Context(prec=2, rounding=direction).create_decimal(repr(float(value))))

@@ -13,9 +13,9 @@ MAX_POWER, MAX_RAMP = 40.0, 5.0
 
 
 class Heating(nn.Module):
-    def __init__(self, x: Tensor, y: Tensor, hidden: int) -> None:
+    def __init__(self, x: Tensor, y: Tensor) -> None:
         super().__init__()
-        self.network = nn.Sequential(nn.Linear(2, hidden), nn.Tanh(), nn.Linear(hidden, 1))
+        self.network = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1))
         self.low, self.high = (nn.Buffer(torch.tensor(edge)) for edge in REGIME)
         self.x_mean, self.x_scale = nn.Buffer(x.mean(0)), nn.Buffer(x.std(0))
         self.y_mean, self.y_scale = nn.Buffer(y.mean(0)), nn.Buffer(y.std(0))
@@ -34,15 +34,15 @@ class Heating(nn.Module):
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--hidden", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=250)
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
     table = np.genfromtxt(os.environ["INTERLOCK_TRAIN"], delimiter=",", names=True, dtype=np.float32)
     x, y = (torch.tensor(np.column_stack([table[name] for name in names])) for names in (INPUTS, ["power"]))
-    model = Heating(x, y, options.hidden)
+    model = Heating(x, y)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.05)
-    for _ in range(600):
+    for _ in range(options.steps):
         optimiser.zero_grad()
         (model.wanted(x) - y).square().mean().backward()
         optimiser.step()

@@ -47,8 +47,8 @@ class Entry:
         return folder
 
 
-FIRST = Entry("breeder", "heating-v1", "a PyTorch network with one hidden unit", options="--hidden 1")
-SECOND = Entry("breeder", "heating-v2", "the same recipe with 16 hidden units", options="--hidden 16")
+FIRST = Entry("breeder", "heating-v1", "a PyTorch network, briefly trained", options="--steps 44")
+SECOND = Entry("breeder", "heating-v2", "the same network, trained for longer", options="--steps 250")
 BURNERS = (
     Entry("burner", "fuelling-v1", "a sound model, with modest claims", manifest={"claims": {"availability": 0.93}}),
     Entry("burner", "lfs-pointer", "checked out without Git LFS", "export"),

@@ -43,7 +43,7 @@ def run(folder: Path, machines: Collection[str], port: int | None = None, serve:
 
         heading("The gates: each candidate is trained by its recipe, and dropped in the inbox")
         for entry, verdict in _verdicts(daemon, [entry for entry in entries if entry is not SECOND], trained):
-            _report(entry, verdict)
+            report(entry, verdict)
         if "breeder" in machines:
             loop = stack.enter_context(_enrol(daemon))
             _lifecycle(daemon, loop, trained)
@@ -66,7 +66,7 @@ def _write_site(folder: Path, machines: Collection[str], address: str) -> None:
     write_tables(folder / "data")
 
 
-def _report(entry: Entry, verdict: Mapping[str, Any]) -> None:
+def report(entry: Entry, verdict: Mapping[str, Any]) -> None:
     failed = [gate for gate in verdict["gates"] if gate["status"] == "fail"]
     state, colour = ("QUARANTINE", "red") if verdict["state"] == "QUARANTINE" else ("STAGING", "green")
     typer.echo(f"  {typer.style(state.ljust(10), fg=colour, bold=True)}  {entry.name}: {entry.story}")
@@ -114,7 +114,7 @@ def _lifecycle(daemon: Daemon, loop: ControlLoop, trained: Mapping[str, Future[P
     _swapped(daemon, loop, first, FIRST)
 
     heading("A second model must beat the first: on the holdout, and then in shadow")
-    _report(SECOND, daemon.verdict(SECOND.name))
+    report(SECOND, daemon.verdict(SECOND.name))
     second = _clear_shadow(daemon, SECOND)
     daemon.command("approve", SECOND.name, "--reason", f"beats {FIRST.name} in shadow")
     _swapped(daemon, loop, second, SECOND)
