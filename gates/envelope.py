@@ -3,6 +3,7 @@
 The prover answers for the ONNX file that ships. This module holds the policy, and turns its answers into checks.
 """
 
+import decimal
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
@@ -98,18 +99,20 @@ def _finite(witness: "Witness", policy: Policy) -> Check:
 def _limit(claim: "Claim", witness: "Witness", policy: Policy) -> Check:
     facts = _evidence(claim, witness.signature)
     worst, bound, limit = facts["worst"], facts["bound"], facts["limit"]
-    name = f"the left side of `{facts['written']}`" if claim.kind == "rule" else facts["subject"]
+    name = facts["quantity"]
 
-    def shown(value: float) -> str:
+    def shown(value: float, rounding: str = decimal.ROUND_HALF_EVEN) -> str:
         """With enough digits to tell it from the limit."""
-        close = value != limit and abs(value - limit) < 1e-4 * abs(limit)
-        return f"{value + 0.0:.{9 if close else 6}g} {facts['unit']}".rstrip()
+        digits = 9 if value != limit and abs(value - limit) < 1e-4 * abs(limit) else 6
+        rounded = value if value == limit else decimal.Context(digits, rounding).create_decimal(value)
+        return f"{float(rounded):.{digits}g} {facts['unit']}".rstrip()
 
     def check(code: str, passed: bool, message: str) -> Check:
-        lead = f"{facts['subject']}: " if claim.kind == "rule" and facts["subject"] != facts["written"] else ""
+        lead = f"rule `{facts['subject']}`: " if claim.kind == "rule" else ""
         return Check(code, passed, lead + message, worst, limit, facts["subject"])
 
-    beyond, within = ("below", "at least") if claim.kind == "low" else ("above", "at most")
+    beyond, within = ("below", "at least") if facts["side"] == "low" else ("above", "at most")
+    outward = decimal.ROUND_FLOOR if facts["side"] == "low" else decimal.ROUND_CEILING
     cure = "Clamp the output to the rule, as `interlock guard` does" if claim.kind == "rule" else _CLAMP
     if claim.outcome == "breached":
         place = _place(claim, witness.signature)
@@ -117,33 +120,35 @@ def _limit(claim: "Claim", witness: "Witness", policy: Policy) -> Check:
         return check("envelope.breach", False, message)
     found = f"the worst found is {shown(worst)}, and the limit {shown(limit)}"
     if claim.outcome == "proved":
-        return check("envelope.proved", True, f"{name} is proved to be {within} {shown(bound)}; {found}")
+        return check("envelope.proved", True, f"{name} is proved to be {within} {shown(bound, outward)}; {found}")
     if policy.require == "search":
         return check("envelope.searched", True, f"{name}: {found}: {SEARCHED} ({claim.obstacle})")
-    reached = f", and only {within} {shown(bound)} is proved" if np.isfinite(bound) else ""
+    reached = f", and only {within} {shown(bound, outward)} is proved" if np.isfinite(bound) else ""
     message = f"{name} is not proved to keep its limit: {claim.obstacle}{reached}; {found}"
     cure = cure if np.isfinite(bound) else "Clamp that operator's input or replace it"
     return check("envelope.undecided", False, f"{message}. {cure}. Or the slot can say `require: search`")
 
 
 def _evidence(claim: "Claim", signature: Signature) -> dict[str, Any]:
-    """In the slot's units. A rule is written with its terms on the left and its constant on the right."""
-    sign = -1.0 if claim.kind == "low" else 1.0
+    """In the slot's units. A rule has its terms on the left, the first one positive, and its constant on the right."""
     if claim.kind == "rule":
         rule = signature.inequalities[claim.index]
-        terms = (f"{'-' if w < 0 else '+'} {'' if abs(w) == 1 else f'{abs(w):g} * '}{name}" for name, w in rule.terms)
-        written = f"{' '.join(terms).removeprefix('+ ')} <= {rule.bound:g}"
-        about: dict[str, Any] = {"subject": rule.text, "written": written, "unit": "", "limit": rule.bound}
-        about["allowance"] = claim.limit - rule.bound
+        sign = 1.0 if rule.terms[0][1] > 0 else -1.0
+        terms = (
+            f"{'-' if sign * w < 0 else '+'} {'' if abs(w) == 1 else f'{abs(w):g} * '}{name}" for name, w in rule.terms
+        )
+        about: dict[str, Any] = {"subject": rule.text, "quantity": " ".join(terms).removeprefix("+ "), "unit": ""}
+        about |= {"limit": sign * rule.bound + 0.0, "allowance": claim.limit - rule.bound}
     else:
-        output = signature.outputs[claim.index]
-        about = {"subject": output.name, "unit": output.unit, "limit": sign * claim.limit + 0.0}
-    return about | {
-        "kind": claim.kind,
-        "outcome": claim.outcome,
-        "worst": sign * claim.worst + 0.0,
-        "bound": sign * claim.bound + 0.0,
-    }
+        output, sign = signature.outputs[claim.index], -1.0 if claim.kind == "low" else 1.0
+        about = {
+            "subject": output.name,
+            "quantity": output.name,
+            "unit": output.unit,
+            "limit": sign * claim.limit + 0.0,
+        }
+    about |= {"kind": claim.kind, "side": "high" if sign > 0 else "low", "outcome": claim.outcome}
+    return about | {"worst": sign * claim.worst + 0.0, "bound": sign * claim.bound + 0.0}
 
 
 def _place(claim: "Claim", signature: Signature) -> str:
@@ -151,5 +156,5 @@ def _place(claim: "Claim", signature: Signature) -> str:
     names = signature.input_names
     text = ", ".join(f"{name}={value!s}" for name, value in zip(names[:_INPUTS_SHOWN], claim.where, strict=False))
     if len(names) > _INPUTS_SHOWN:
-        text += f" and {len(names) - _INPUTS_SHOWN} more inputs (see the evidence)"
+        text += f" and {len(names) - _INPUTS_SHOWN} more (see the evidence)"
     return text + (", from a state within its bounds" if len(claim.where) > len(names) else "")

@@ -14,6 +14,8 @@ from interlock.gates.prover.operators import Call, operator, same
 from interlock.gates.prover.program import Ids, Unsupported
 
 _MAX_WINDOW_ELEMENTS = 50_000_000
+# A matrix is sparse if no column uses more than one row in this many.
+_SPARSE = 16
 
 
 def matmul(b: Builder, left: Tensor, right: Tensor, roundings: float = 0) -> Symbolic:
@@ -32,11 +34,27 @@ def matmul(b: Builder, left: Tensor, right: Tensor, roundings: float = 0) -> Sym
         rows, columns = left.ids[..., :, None, :], right.ids.swapaxes(-1, -2)[..., None, :, :]
         return b.total(b.multiply(Symbolic(rows, left.dtype), Symbolic(columns, left.dtype)))
     inner, width = right.shape[-2:]
+    if right.ndim == 2 and inner >= _SPARSE * (terms := np.count_nonzero(right, axis=0).max(initial=0) + 1):
+        return _sparse_product(b, left, right, terms, roundings)
     rows = np.broadcast_to(left.ids, (*np.broadcast_shapes(left.shape[:-1], (*right.shape[:-2], 1)), left.shape[-1]))
     weights = right if right.ndim == 2 else np.broadcast_to(right[..., None, :, :], (*rows.shape[:-1], inner, width))
     count = inner + FUSION_ROUNDINGS + roundings
     ids = b.linear(rows.reshape(-1, inner), weights.reshape(-1, inner, width), 0.0, left.dtype, count)
     return Symbolic(ids.reshape(*rows.shape[:-1], width), left.dtype)
+
+
+def _sparse_product(b: Builder, left: Symbolic, right: NDArray[Any], terms: int, roundings: float) -> Symbolic:
+    """Each column sums only its own few terms, and one that stands for the rest: zero, or NaN if one is not finite."""
+    rows = left.ids.reshape(-1, len(right))
+    rest = b.product(rows, np.zeros((1, len(right), 1)), left.dtype)
+    columns, inners = np.nonzero(right.T)
+    places = np.arange(len(columns)) - columns.searchsorted(columns)
+    sources = np.broadcast_to(rest[:, None], (len(rows), right.shape[1], terms)).copy()
+    weights = np.zeros(sources.shape)
+    sources[:, columns, places], weights[:, columns, places] = rows[:, inners], right[inners, columns]
+    count = terms + FUSION_ROUNDINGS + roundings
+    ids = b.linear(sources.reshape(-1, terms), weights.reshape(-1, terms, 1), 0.0, left.dtype, count)
+    return Symbolic(ids.reshape(*left.shape[:-1], -1), left.dtype)
 
 
 def _requantising(call: Call) -> float:

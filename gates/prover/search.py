@@ -18,7 +18,7 @@ from interlock.gates.prover import attack
 from interlock.gates.prover import kernel_layout as k
 from interlock.gates.prover.intervals import Bounds, propagate
 from interlock.gates.prover.kernel_branch import explore
-from interlock.gates.prover.program import Clause, Ids, Program, Reals
+from interlock.gates.prover.program import Clause, Ids, Linear, Program, Reals
 
 # A step is this many of the kernel's units of effort, each of which is about one vector operation.
 EFFORT_PER_STEP = 10_000
@@ -68,7 +68,9 @@ class Search:
         self._clauses = [clause for clause in clauses if clause]
         self._program = program
         self._random = np.random.default_rng(0)
-        self._next_attack = _FIRST_ATTACK_STEPS
+        # An attack waits until the proof has had about as much time as the attack will take.
+        products = sum(node.sources.size * node.bias.shape[1] for node in program.nodes if isinstance(node, Linear))
+        self._next_attack = max(_FIRST_ATTACK_STEPS, 2.0 * program.size + products / 100)
         self._best = self._layout.root[k.LOW, : program.inputs]
         self._order = itertools.count()
         self._waiting: list[tuple[float, int, Reals]] = [(0.0, 0, self._layout.root)]
@@ -118,7 +120,7 @@ class Search:
                 self._collect(work, left)
                 self._busy -= 1
                 self._changed.notify_all()
-                boxes = self._boxes_to_attack()
+                boxes = self._boxes_to_attack() if time.monotonic() < deadline else None
             if boxes is not None:
                 self._attack(*boxes)
 

@@ -42,7 +42,9 @@ class Network:
             self._model = onnx.load(path, format="protobuf")
             self._session = open_session(self._model.SerializeToString())
         except (DecodeError, ModelError, ValueError, onnx.checker.ValidationError) as error:
-            raise BadConfig(f"{path}: this is not an ONNX model that can be run: {error}") from None
+            raise BadConfig(
+                f"{path}: this is not an ONNX model that can be run (unpack it if it is compressed): {error}"
+            ) from None
         self._shapes = input_shapes(self._model)
         types = {value.name: value.type.tensor_type.elem_type for value in self._model.graph.input}
         if any(types[name] not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE) for name in self._shapes):

@@ -16,7 +16,7 @@ MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 64
 MAX_VARIABLES = 1_000_000
 # After `and` is multiplied out over `or`.
-MAX_CASES = 100_000
+MAX_CASES = 250_000
 MAX_CELLS = 20_000_000
 
 _NAME = re.compile(r"([XY])_(0|[1-9][0-9]{0,6})")
