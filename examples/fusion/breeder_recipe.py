@@ -38,8 +38,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    table = np.genfromtxt(os.environ["INTERLOCK_TRAIN"], delimiter=",", names=True, dtype=np.float32)
-    x, y = (torch.tensor(np.column_stack([table[name] for name in names])) for names in (INPUTS, ["power"]))
+    table = np.genfromtxt(os.environ["INTERLOCK_TRAIN"], delimiter=",", names=True)
+    x, y = (torch.tensor(np.column_stack([table[name] for name in names])).float() for names in (INPUTS, ["power"]))
     model = Heating(x, y)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.05)
     for _ in range(options.steps):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 INPUTS, OUTPUTS = ["plug_field", "helium_share", "beam_power"], ["fuel_rate", "availability"]
 FEATURES = 24
-BOUNDS = {
+BOUNDS: dict[str, Any] = {
     "regime_low": [20, 0.2, 60],
     "regime_high": [28, 0.5, 140],
     "floor": [0, 0.86],
