@@ -108,7 +108,8 @@ class Reader:
     def recent(self, slots: list[str], most: int, outside: bool = False) -> list[dict[str, Any]]:
         """The candidates in these slots, or outside them: first those in play, then the latest to have changed."""
         rows = self.db.execute(
-            "SELECT id, name, state, reason, changed_at FROM candidates WHERE (slot IN (SELECT value FROM json_each(?))) != ?"
+            "SELECT id, name, state, reason, changed_at FROM candidates"
+            " WHERE (slot IN (SELECT value FROM json_each(?))) != ?"
             " ORDER BY state != 'PROMOTED', state NOT IN ('SHADOW', 'CANARY'), state IN ('RETIRED', 'QUARANTINE'),"
             " changed_seq DESC LIMIT ?",
             [json.dumps(slots), outside, most],

@@ -8,9 +8,9 @@ from typing import Any
 from interlock.artifacts.confine.client import keep_private
 from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadCandidate, BadConfig
-from interlock.artifacts.export import export_candidate
 from interlock.artifacts.intake import copy_candidate
 from interlock.artifacts.store import digest_of, file_digest
+from interlock.controller.runner import ModelError
 from interlock.daemon.lifecycle import State
 from interlock.daemon.manifest import files_of
 from interlock.daemon.verdicts import candidate_id, overall, summary
@@ -18,7 +18,7 @@ from interlock.gates.case import Baseline
 from interlock.gates.executor import Workers
 from interlock.gates.policy import load_slot
 from interlock.gates.result import Check
-from interlock.gates.sequence import Hearing, Verdict, judge_candidate, without_model
+from interlock.gates.sequence import Hearing, Verdict, judge_candidate, open_case, without_model
 
 
 def rehearse(
@@ -43,12 +43,11 @@ def rehearse(
     if incumbent is not None:
         progress("the incumbent")
         try:
-            export = export_candidate(
-                copy_candidate(incumbent, folders["incumbent-copy"]), slot, data, folders["incumbent"]
-            )
-        except BadCandidate as error:
+            copy = copy_candidate(incumbent, folders["incumbent-copy"])
+            case, _ = open_case(copy, replace(hearing, scratch=folders["incumbent"]))
+        except (BadCandidate, ModelError) as error:
             raise BadConfig(f"the incumbent {incumbent} cannot be compared with: {error}") from None
-        hearing = replace(hearing, baselines=[Baseline("incumbent", export.model)])
+        hearing = replace(hearing, baselines=[Baseline("incumbent", case.model)])
     try:
         copy = copy_candidate(candidate, folders["copy"])
     except BadCandidate as error:
