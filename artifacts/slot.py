@@ -12,13 +12,12 @@ from interlock.artifacts.data_policy import DataPolicy
 from interlock.artifacts.edge_policy import EdgePolicy
 from interlock.artifacts.routing_policy import RoutingPolicy
 from interlock.artifacts.yamlfile import AnyCase, BadKey, Interval, Schema
+from interlock.controller.config import NAME_PATTERN as NAME_PATTERN
 from interlock.controller.signature import Input, Output, Signature
-
-# Slots and controllers are named in paths, URLs and metric labels.
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 
 
 def _name(text: str) -> str:
+    """Slots and controllers are named in paths, URLs and metric labels."""
     if not re.fullmatch(NAME_PATTERN, text):
         raise ValueError("use up to 63 ASCII letters, digits, dots, dashes and underscores, from a letter or a digit")
     return text
