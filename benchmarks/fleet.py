@@ -114,9 +114,8 @@ def main() -> None:
         with Controller.from_config(Path(folder, "real", "controller.yaml"), lambda x: [0.0]) as real:
             times = asyncio.run(roll_back(site, fleet, given, first))
             assert real.model == first
-    print(
-        "| controllers | steps/s each | median saw it | last saw it | daemon had heard from all |\n|---|---|---|---|---|"
-    )
+    print("| controllers | steps/s each | median saw it | last saw it | daemon had heard from all |")
+    print("|---|---|---|---|---|")
     cells = [f"{seconds:.2f} s ({seconds / given.poll:.2f} periods)" for seconds in times]
     print(f"| {given.controllers} | {given.rate} | {' | '.join(cells)} |")
 

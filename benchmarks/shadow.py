@@ -1,9 +1,10 @@
 """Rows a second that shadow takes over HTTP, stores durably and judges, as a share of bare batched ONNX Runtime's.
 
-    python benchmarks/shadow.py [--rows 1000000]
+    python benchmarks/shadow.py [--rows 3000000]
 
-The clock runs from the first POST until the daemon's verdict counts the last row. Every row is distinct and has a
-measured outcome. The plant is simulated: its true value is the model's own, plus noise.
+The clock runs from the first POST until the ledger's reading, which lags by up to a second, counts the last row.
+Every row is distinct and has a measured outcome.
+The plant is simulated: its true value is the model's own, plus noise.
 """
 
 import argparse
@@ -102,7 +103,7 @@ def trial(sizes: tuple[int, ...], rows: int, late: bool, folder: Path) -> tuple[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rows", type=int, default=3_000_000)
     parser.add_argument("--folder", type=Path, help="Where the state goes. It should be on a real disk.")
     given = parser.parse_args()
     print("| model | outcomes | shadow, rows/s | bare, rows/s | share |\n|---|---|---|---|---|")

@@ -7,6 +7,7 @@ are pickles: they lie where only the service writes, and one made by other code 
 import hashlib
 import pickle
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -32,7 +33,7 @@ from interlock.gates.live.shadow import ShadowJudge
 from interlock.gates.live.watch import WatchJudge
 from interlock.gates.result import Check, GateResult
 
-JUDGES = {"shadow": ShadowJudge, "canary": CanaryJudge, "watch": WatchJudge}
+JUDGES: dict[str, Callable[[Bench], Judge]] = {"shadow": ShadowJudge, "canary": CanaryJudge, "watch": WatchJudge}
 SECONDS_PER_CALL = 0.5
 CHECKPOINT_SECONDS = 30.0
 FEED_PATIENCE = 60.0
@@ -49,6 +50,7 @@ class _Sitting:
     position: int
     saved_position: int
     saved_at: float
+    saved_size: int = 0
     row: int = 0
     feed_due: float = 0.0  # until then, more of a recorded table is expected
 
@@ -109,13 +111,14 @@ class Observer:
         return False
 
     def _checkpoint(self, watch: Watch, sitting: _Sitting) -> None:
-        unsaved = sitting.position - sitting.saved_position
-        if unsaved >= 64 * SEGMENT_BYTES or (unsaved and abs(watch.now - sitting.saved_at) >= CHECKPOINT_SECONDS):
+        """Never writes more than the traffic itself did, so that a quiet slot does not wear out a flash disk."""
+        unsaved, waited = sitting.position - sitting.saved_position, abs(watch.now - sitting.saved_at)
+        if unsaved >= 64 * SEGMENT_BYTES or (unsaved > sitting.saved_size and waited >= CHECKPOINT_SECONDS):
             sitting.saved_at = watch.now
             content, path = pickle.dumps(sitting, pickle.HIGHEST_PROTOCOL), self._path(watch)
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(path, _seal(watch, content) + b"\n" + content)
-            sitting.saved_position = sitting.position
+            sitting.saved_position, sitting.saved_size = sitting.position, len(content)
 
     def _path(self, watch: Watch) -> Path:
         return self._state.root / "sealed" / "observer" / f"{watch.slot.name}.{watch.kind}"

@@ -6,13 +6,16 @@ from typing import Self
 import numpy as np
 
 from interlock.artifacts.dataset_table import Table, row_hashes
+from interlock.artifacts.dataset_tiers import NEAR_COPY
 from interlock.controller.prediction import Prediction
 from interlock.controller.routing import DualGate, Routed
 from interlock.controller.runner import Model
 from interlock.controller.signature import Floats, Mask
 from interlock.controller.traffic import Batch
-from interlock.gates.live.memory import Hashes
+from interlock.gates.live.memory import Hashes, among
 from interlock.gates.policy import SlotPolicy
+
+MIN_COPY_TEST_ROWS, COPY_TEST_ROWS = 20, 128
 
 
 @dataclass
@@ -60,7 +63,7 @@ class Pilot:
         if self.model.binding.state is None:
             prediction, states, in_sync = self.model.predict(safe), None, np.ones(len(x), dtype=np.bool_)
         else:
-            prediction, states, in_sync = self._in_order(batch, safe, within.all(axis=1), episode)
+            prediction, states, in_sync = self._in_order(batch, safe, np.asarray(within.all(axis=1)), episode)
         routed = self.gate.route(x, prediction, self.signals(batch), episode.streak, states)
         episode.streak = routed.streak
         return Trace(prediction, routed, in_sync)
@@ -87,17 +90,36 @@ class Pilot:
 
 @dataclass(frozen=True)
 class Training:
-    """`hashes` are of every row, and sorted."""
+    """`hashes` are of every row, and `cells` of every row's place on a fine grid. Both are sorted."""
 
     hashes: Hashes
+    cells: Hashes
     mean: Floats
     deviation: Floats
 
     @classmethod
     def of(cls, table: Table) -> Self:
-        hashes = np.sort(np.concatenate([row_hashes(rows.x) for rows, _ in table.chunks()]))
         sample = table.sample.x.astype(np.float64)
-        return cls(hashes, sample.mean(axis=0), sample.std(axis=0))
+        mean, deviation = sample.mean(axis=0), sample.std(axis=0)
+        keys = [(row_hashes(rows.x), _cells(rows.x, mean, deviation)) for rows, _ in table.chunks()]
+        hashes, cells = np.sort(np.concatenate(keys, axis=1))
+        return cls(hashes, cells, mean, deviation)
+
+    def copied(self, x: Floats) -> bool:
+        """Whether most of these rows are training rows that were rounded, which exact hashes miss.
+
+        The same rows, moved by a few cells, show how many would match by chance where the training rows lie dense.
+        """
+        x = x[:: 1 + len(x) // COPY_TEST_ROWS]
+        here, moved = (np.unique(_cells(x, self.mean, self.deviation, shift)) for shift in (0, 3))
+        beyond_chance = int(among(self.cells, here).sum()) - int(among(self.cells, moved).sum())
+        return len(x) >= MIN_COPY_TEST_ROWS and beyond_chance > len(x) / 2
+
+
+def _cells(x: Floats, mean: Floats, deviation: Floats, shift: int = 0) -> Hashes:
+    with np.errstate(over="ignore"):
+        places = np.rint((x - mean) / np.maximum(deviation * NEAR_COPY, 1e-30))
+        return row_hashes((places + shift * (deviation > 0)).astype(np.float32))
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Judge(ABC):
     def add(self, controller: str, batch: Batch, received: float, recorded: bool = False) -> None:
         """`received` is the daemon's time. Only in a `recorded` batch is the column `time` believed."""
         key = controller, batch.stream
-        stream = self._streams[key] = self._streams.pop(key, None) or Stream(*key)
+        stream = self._streams[key] = self._streams.pop(key, Stream(*key))
         if len(self._streams) > MAX_STREAMS:
             del self._streams[next(iter(self._streams))]
         if batch.inputs is None:
@@ -94,7 +94,9 @@ class Judge(ABC):
         usable = ~trace.routed.failed["non_finite_input"] & np.isfinite(pilot.signals(batch)).all(axis=1)
         hashes = row_hashes(x)
         sample, trained = np.zeros((2, len(x)), dtype=np.bool_)
-        sample[usable], trained[usable] = self._inputs.add(hashes[usable], training and training.hashes)
+        sample[usable], trained[usable] = self._inputs.add(hashes[usable], training.hashes if training else None)
+        if training and training.copied(x[sample]):
+            sample, trained = np.zeros_like(sample), usable
         acts = self.acts(batch, trace)
         self._count(usable, trained, sample, acts)
         if len(rows := np.flatnonzero(sample)):
@@ -104,7 +106,7 @@ class Judge(ABC):
             self.rejections += Counter(dict(zip(trace.routed.reasons[1:], reasons[1:], strict=False)))
             self.risk += Counter(dict(zip(RISK_LEVELS, np.bincount(trace.routed.risk[rows]).tolist(), strict=False)))
             if training:
-                self.drift.add(x, rows, training)
+                self.drift.add(x, rows, training, self.bench.slot.signature.range)
         self.note(stream, batch, trace, sample)
         if self.bench.slot.shadow.outcomes == "required":
             columns = stake(trace.prediction, self.commands(batch, trace), self.baseline(stream, batch))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from interlock.controller.signature import Floats, Signature
+from interlock.controller.signature import Box, Floats, Signature
 from interlock.gates.live.bench import Training
 
 MAX_POINTS = 120
@@ -46,12 +46,12 @@ class Drift:
         self._count = 0.0
         self._sums = np.zeros((2, inputs))
 
-    def add(self, x: Floats, rows: np.typing.NDArray[np.intp], training: Training) -> None:
+    def add(self, x: Floats, rows: np.typing.NDArray[np.intp], training: Training, sensed: Box) -> None:
         """Takes a seeded choice of the `rows` of `x`: a fixed stride would alias with a gait or a duty cycle."""
         count = len(rows)
         if count > DRIFT_ROWS:
             rows = np.random.default_rng(int(self._count)).choice(rows, DRIFT_ROWS)
-        centred = x[rows] - training.mean
+        centred = x[rows].clip(sensed.low, sensed.high) - training.mean  # one wild reading is no drift
         fade = math.exp(-count / self._window) if self._window else 1.0
         self._sums = fade * self._sums + count * np.array([centred.mean(axis=0), (centred**2).mean(axis=0)])
         self._count = fade * self._count + count

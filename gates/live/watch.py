@@ -18,7 +18,7 @@ class WatchJudge(Judge):
         policy = slot.watch
         needed = min(slot.shadow.min_samples, policy.window)
         amounts = [enough("watch.samples", samples, needed, f"{samples:,} distinct samples, and {needed:,} are needed")]
-        checks = []
+        checks: list[Check] = []
         if slot.shadow.outcomes == "required":
             amounts.append(self.outcomes_check(policy.min_outcomes))
             if amounts[-1].passed:

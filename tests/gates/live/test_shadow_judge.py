@@ -8,8 +8,10 @@ from live_bench import TRAINING_SEED, bench, check, failed, graph, slot, steps, 
 from pydantic import ValidationError
 from sites import model
 
+from interlock.artifacts.dataset_table import Table
 from interlock.controller.binding import Binding, State
 from interlock.controller.traffic import Batch
+from interlock.gates.live.bench import Training
 from interlock.gates.live.shadow import ShadowJudge
 
 
@@ -38,9 +40,17 @@ def test_a_better_model_passes_however_much_it_differs():
         ([steps(inputs=np.full((2000, 2), np.nan, dtype=np.float32))], 0, "2,000 steps have an input"),
         ([replace(steps(1).take(np.zeros(10_000, dtype=int)), step=np.arange(10_000))], 1, "9,999 steps repeat"),
         ([steps(seed=TRAINING_SEED)], 0, "2,000 steps are rows of the training table"),
+        ([steps(inputs=steps(seed=TRAINING_SEED).inputs.round(4))], 0, "2,000 steps are rows of the training table"),
         ([steps(499) for _ in range(20)], 499, "repeat"),
     ],
-    ids=["no rows", "only NaN", "one row 10,000 times", "the training table", "a short table 20 times"],
+    ids=[
+        "no rows",
+        "only NaN",
+        "one row 10,000 times",
+        "the training table",
+        "the same, rounded",
+        "a short table 20 times",
+    ],
 )
 def test_no_data_is_never_a_pass(batches, samples, cause):
     result = verdict(shadow(), *batches)
@@ -48,6 +58,12 @@ def test_no_data_is_never_a_pass(batches, samples, cause):
     assert cause in check(result, "shadow.samples").message
     assert result.evidence["outcomes"] == samples
     json.dumps(result.to_json(), allow_nan=False)
+
+
+def test_new_rows_among_dense_training_rows_are_no_copy():
+    random = np.random.default_rng(0)
+    training = Training.of(Table.of(random.random((100_000, 1))))
+    assert not training.copied(random.random((1000, 1), dtype=np.float32))
 
 
 def test_a_batch_sent_twice_counts_once_and_lost_steps_are_counted():
