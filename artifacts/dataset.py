@@ -84,7 +84,10 @@ class Dataset:
         """Overlaps between the slot's tiers or, given a candidate's `own` table, between that and the holdout."""
         if own is not None:
             holdout = self.holdout
-            return [] if holdout is None else leaks(holdout, self._read("own", own), self.slot)
+            if holdout is None:
+                return []
+            credited = max(4 * len(holdout), 2 * len(self.train or ()))
+            return leaks(holdout, self._read("own", own), self.slot, credited)
         tiers = tuple(dict.fromkeys(table for table in (self.holdout, self.validation, self.train) if table))
         if self._leaks[0] != tiers:
             self._leaks = (
@@ -120,7 +123,8 @@ class Dataset:
         return None if path is None else self._read(tier, path)
 
     def _read(self, role: str, path: Path) -> Table:
-        from interlock.artifacts.dataset_files import MAX_CELLS, MAX_TRAINING_CELLS, open_file, read_table
+        from interlock.artifacts.dataset_files import MAX_TRAINING_CELLS, open_file, read_table
+        from interlock.artifacts.tables_source import MAX_CELLS
 
         stamp = _stamp(path)
         if role not in self._tables or self._tables[role][0] != stamp:

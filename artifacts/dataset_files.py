@@ -1,6 +1,7 @@
 """A slot's columns in a file: reading the usable rows, and writing them again, clean, for a recipe."""
 
 import csv
+import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -92,7 +93,12 @@ def write_clean(file: TableFile, slot: Slot, like: TableFile, folder: Path, alte
         pq.write_table(_with_vectors(table, like), path)
     elif like.format == "npz":
         table = _with_vectors(table, like)
-        np.savez(path, **{name: _array(table[name].combine_chunks()) for name in table.column_names})
+        with zipfile.ZipFile(path, "w") as archive:  # np.savez has keywords that a column could be named for
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    array = _array(column.combine_chunks())
+                    shape = getattr(like.source, "row_shapes", {}).get(name) if array.ndim > 1 else None
+                    np.save(member, array.reshape(-1, *shape) if shape else array)
     else:
         _write_text(table, path, "\t" if like.format == "tsv" else ",")
     return path

@@ -203,7 +203,7 @@ def row_hashes(rows: NDArray[np.float32]) -> NDArray[np.uint64]:
 
 @cache
 def _keys(count: int) -> NDArray[np.uint64]:
-    return np.frombuffer(hashlib.shake_128(b"interlock rows").digest(8 * count), "<u8") | np.uint64(1)
+    return np.asarray(np.frombuffer(hashlib.shake_128(b"interlock rows").digest(8 * count), "<u8") | np.uint64(1))
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -16,7 +16,6 @@ from interlock.artifacts.slot import Slot
 HARMLESS_SHARE = 0.001
 # Rows that agree to this share of each input's spread are copies that were rounded or jittered.
 NEAR_COPY = 2.0**-11
-MAX_SIZE_RATIO = 50
 
 Hashes = NDArray[np.uint64]
 
@@ -28,12 +27,14 @@ class Leak:
     message: str
 
 
-def leaks(held: Table, seen: Table, slot: Slot) -> list[Leak]:
-    found = [next(_copies(held, seen), None), _close_in_time(held, seen, slot), _close_in_space(held, seen, slot)]
+def leaks(held: Table, seen: Table, slot: Slot, credited_rows: int | None = None) -> list[Leak]:
+    """A larger table shares more rows by chance. `credited_rows` caps that excuse, for one that could be padded."""
+    copies = _copies(held, seen, min(len(seen), credited_rows or len(seen)))
+    found = [next(copies, None), _close_in_time(held, seen, slot), _close_in_space(held, seen, slot)]
     return [leak for leak in found if leak]
 
 
-def _copies(held: Table, seen: Table) -> Iterator[Leak]:
+def _copies(held: Table, seen: Table, size: int) -> Iterator[Leak]:
     """By whole rows, which tells most where inputs recur; by inputs alone; and by inputs that nearly agree."""
     sample, x = held.sample, held.sample.x
     centre, step = x.mean(axis=0, dtype=np.float64), np.maximum(x.std(axis=0, dtype=np.float64) * NEAR_COPY, 1e-30)
@@ -48,7 +49,7 @@ def _copies(held: Table, seen: Table) -> Iterator[Leak]:
         "have, but for rounding, the inputs of a row of": coarse,
     }
     for how, key in keys.items():
-        shared, allowed = _unexplained(sample, seen, key)
+        shared, allowed = _unexplained(sample, seen, size, key)
         if shared > allowed:
             yield Leak(
                 shared,
@@ -58,12 +59,12 @@ def _copies(held: Table, seen: Table) -> Iterator[Leak]:
             )
 
 
-def _unexplained(held: Rows, seen: Table, key: Callable[[Rows], Hashes]) -> tuple[int, int]:
+def _unexplained(held: Rows, seen: Table, size: int, key: Callable[[Rows], Hashes]) -> tuple[int, int]:
     """Of the held-out rows that do not recur in their own table: how many are in `seen`, and how many may be.
 
     A steady plant repeats its readings. If n held-out rows hold d readings exactly twice, then m other rows from the
     same plant are expected to share at most 2 d m / n of the readings held once (Good and Turing's argument). The
-    count d comes from the held-out side, so repeating rows in a training table excuses nothing.
+    count d comes from the held-out side, so repeating rows in a training table excuses little.
     """
     readings, counts = np.unique(key(held), return_counts=True)
     rare = readings[counts == counts.min()]
@@ -75,7 +76,7 @@ def _unexplained(held: Rows, seen: Table, key: Callable[[Rows], Hashes]) -> tupl
         places = np.minimum(np.searchsorted(rare, hashes), len(rare) - 1)
         shared[places[rare[places] == hashes]] = True
     twice = int((counts == 2 * counts.min()).sum()) + repeats
-    expected = 2 * (twice + 3 * math.sqrt(twice)) * min(len(seen) / len(held), MAX_SIZE_RATIO)
+    expected = 2 * (twice + 3 * math.sqrt(twice)) * size / len(held)
     if twice <= 1:  # next to no sign of steady operation, whatever the other table's size
         expected = min(expected, 0.02 * len(held))
     return int(shared.sum()), int(expected + HARMLESS_SHARE * len(held))

@@ -145,6 +145,8 @@ def _locate(names: Sequence[str], required: Sequence[str], optional: Sequence[st
     found = {}
     for name in (*required, *optional):
         columns = spellings[0].get(name) or spellings[1].get(folded(name)) or spellings[2].get(folded(name)) or []
+        if not columns and name.endswith("_0") and f"{name[:-1]}1" not in required:  # a vector of one
+            columns = [] if name[:-2] in (*required, *optional) else spellings[1].get(folded(name[:-2]), [])
         if len(columns) > 1:
             raise BadTable(f"has {len(columns)} columns named {name!r}; rename all but one")
         if columns:

@@ -27,7 +27,7 @@ class _Vectors:
         if len(self.names) + (width or 1) > MAX_COLUMNS:
             raise BadTable(f"has more than {MAX_COLUMNS:,} columns")
         for index in [None] if width is None else range(width):
-            self.names.append(key if index is None else f"{key}_{index}")
+            self.names.append(key if width in (None, 1) else f"{key}_{index}")
             self.places.append((key, index))
 
 
@@ -66,6 +66,7 @@ class NpzSource(_Vectors):
         super().__init__()
         self.path = path
         self.lengths: dict[str, int] = {}
+        self.row_shapes: dict[str, tuple[int, ...]] = {}
         with zipfile.ZipFile(path) as archive:
             for member in archive.namelist():
                 if not member.endswith(".npy"):
@@ -75,12 +76,12 @@ class NpzSource(_Vectors):
                     shape, _, dtype = _header(file)
                 if not shape:
                     continue
-                self.lengths[key] = shape[0]
+                self.lengths[key], self.row_shapes[key] = shape[0], shape[1:]
                 if dtype.names and len(shape) == 1:
                     self.names += dtype.names
                     self.places += [(key, field) for field in dtype.names]
                 else:
-                    self._declare(key, math.prod(shape[1:]) if math.prod(shape[1:]) != 1 else None)
+                    self._declare(key, math.prod(shape[1:]) if shape[1:] else None)
 
     def declared_rows(self, columns: Sequence[int]) -> int:
         return max((self.lengths[self.places[column][0]] for column in columns), default=0)

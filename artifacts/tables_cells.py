@@ -45,7 +45,8 @@ class Cells:
         def columns(mark: str, other: str) -> tuple[list[str], list[str]]:
             """Those where `mark` is surely the decimal mark, and those where it may group thousands."""
             marked = rf"^[-+]?(\d*|\d{{1,3}}([{other} ']\d{{3}})+)[{mark}]\d+([eE][-+]?\d+)?$"
-            sure, unsure = [], []
+            sure: list[str] = []
+            unsure: list[str] = []
             for name, text in texts.items():
                 cells = text.filter(pc.match_substring(text, mark))
                 cells = cells.filter(pc.match_substring_regex(cells, marked))
@@ -127,6 +128,8 @@ def class_indexes(array: pa.Array, classes: Sequence[str]) -> Doubles:
     known = {_label(name): float(index) for index, name in enumerate(classes)}
     if all(_number(name) is None for name in classes):
         known |= {_label(str(index)): float(index) for index in range(len(classes))}
+    if len(classes) == 2 and 0.0 in known and 1.0 in known:
+        known = {"false": known[0.0], "true": known[1.0]} | known
     exact = {name: float(index) for index, name in enumerate(classes)}
     return _by_distinct_cell(array, lambda cell: exact.get(cell, known.get(_label(cell), np.nan)))
 

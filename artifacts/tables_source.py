@@ -21,7 +21,7 @@ class BadTable(InterlockError):
 
 
 class Source(Protocol):
-    names: Sequence[str]
+    names: list[str]
 
     def declared_rows(self, columns: Sequence[int]) -> int:
         """As far as the file says without being read through; else 0."""

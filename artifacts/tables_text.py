@@ -136,18 +136,30 @@ def _find_header(
     def matches(cells: list[str]) -> int:
         return len(wanted & {folded(name) for cell in cells for name in (cell, without_unit(cell))})
 
+    def fits(separator: str, cells: list[str]) -> bool:
+        """Rows may end in a separator that the header lacks."""
+        padded = (row[-1:] == [""] for row in rows[separator].values() if len(row) == widths[separator])
+        return len(cells) == widths[separator] or (len(cells) == widths[separator] - 1 and all(padded))
+
     def merit(place: tuple[str, int]) -> tuple[int, ...]:
         cells = rows[place[0]][place[1]]
         words = {cell for cell in cells if cell and not _NUMBER.fullmatch(cell)}
-        fits, followed = len(cells) == widths[place[0]] > 1, place[1] + 1 in rows[place[0]]
-        return matches(cells), fits and bool(words), place[0] != " ", len(words), followed, -place[1]
+        followed = place[1] + 1 in rows[place[0]]
+        return (
+            matches(cells),
+            fits(place[0], cells) and len(cells) > 1 and bool(words),
+            place[0] != " ",
+            len(words),
+            followed,
+            -place[1],
+        )
 
     separator, number = max(((separator, number) for separator in rows for number in rows[separator]), key=merit)
     names = rows[separator][number]
     if stated and not (matches(names) or [*map(folded, names)] == [*map(folded, stated)]):
         return _without_header(rows, widths, stated)
     numbers = sum(bool(_NUMBER.fullmatch(name)) for name in names)
-    if not matches(names) and (wanted or 2 * numbers >= len(names) or not (len(names) == widths[separator])):
+    if not matches(names) and (wanted or 2 * numbers >= len(names) or not fits(separator, names)):
         raise BadTable(
             f"has no header that names {'the columns' if not wanted else 'any wanted column'} in its first "
             f"{HEAD_LINES} lines; add one, or list the names in order under `columns`"

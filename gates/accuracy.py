@@ -102,7 +102,7 @@ def judge(case: Case, policy: Policy) -> Findings:
 
 
 def _own_table_is_apart(case: Case) -> Iterator[Check]:
-    own = case.exported and case.exported.candidate.train
+    own = case.exported.candidate.train if case.exported else None
     if own is not None:
         for leak in case.data.leaks(own):
             yield Check("accuracy.leak", False, leak.message, leak.rows, leak.allowed)

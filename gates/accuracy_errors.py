@@ -69,7 +69,7 @@ def measure(case: Case, slices: Sequence[str], copied: Sequence[int | None]) -> 
     signature, table = case.signature, holdout_of(case)
     classifier = signature.task == "classification"
     labels = table.sample.y[signature.regime.contains(table.sample.x)].astype(np.float64)
-    constant = np.bincount(labels[:, 0].astype(np.intp)).argmax(keepdims=True) if classifier else labels.mean(axis=0)
+    constant = np.bincount(labels[:, 0].astype(np.intp)).argmax(0, keepdims=True) if classifier else labels.mean(axis=0)
     spread = np.where(np.ptp(labels, axis=0) > 0, labels.std(axis=0), 0.0)
     # Errors at the level of float32 rounding count as equal.
     floor = 0.0 if classifier else (2.0**-22 * np.abs(labels).max(axis=0)) ** 2 + 1e-60
@@ -86,7 +86,7 @@ def measure(case: Case, slices: Sequence[str], copied: Sequence[int | None]) -> 
         not_finite += 0 if finite.all() else int((~finite.all(axis=1)).sum())
         # Where a baseline gives no number, the row favours neither model.
         commands = [mine, trivial, *(np.where(np.isfinite(command), command, mine) for command in theirs)]
-        members = [slice(None), *(_holds(condition, chunk.rows) for condition in conditions)]
+        members: list[slice | Mask] = [slice(None), *(_holds(condition, chunk.rows) for condition in conditions)]
         for predictor, command in enumerate(commands):
             losses = _losses(command, chunk.rows.y, classifier)
             for index, member in enumerate(members):

@@ -29,8 +29,10 @@ class Acting:
 
     def _kept(self, chunk: Scored) -> Scored:
         _refuse_nonsense(chunk.predictions[0])
-        abstains = self.abstention and self.abstention.abstains(chunk.predictions[0])
-        return chunk[~abstains] if abstains is not None and abstains.any() else chunk
+        if self.abstention is None:
+            return chunk
+        abstains = self.abstention.abstains(chunk.predictions[0])
+        return chunk[~abstains] if abstains.any() else chunk
 
 
 def _refuse_nonsense(prediction: Prediction) -> None:
@@ -90,7 +92,7 @@ Region = tuple[str, Blocks]
 
 
 def extreme_regions(acting: Acting, wide: float, narrow: float) -> list[tuple[Region, Region]]:
-    """Per output, of the thirds of the rows by each input: where `wide` covers least, and where `narrow` covers most."""
+    """Per output, among the thirds of each input: where `wide` covers least, and where `narrow` covers most."""
     sample, regions, shares = acting.sample, [], []
     inside = np.moveaxis(covered(*_errors(sample), [wide, narrow]), -1, 0).astype(np.float32)
     for name, x in zip(acting.case.signature.input_names, np.ascontiguousarray(sample.rows.x.T), strict=True):

@@ -133,6 +133,14 @@ def test_vectors_and_class_indexes_reach_the_recipe_as_they_were(save, tmp_path,
     assert np.asarray(written["push"]).dtype == push.dtype
 
 
+@pytest.mark.parametrize("output", [{"name": "y"}, {"name": "y", "count": 1}])
+def test_npz_arrays_keep_their_shapes(save, tmp_path, output):
+    arrays = {"image": np.arange(12.0).reshape(3, 2, 2), "y": np.arange(3.0)[:, None]}
+    inputs, outputs = [{"name": "image", "count": 4, "range": [0, 20]}], [output | {"limits": [0, 9]}]
+    slot = Slot(name="s", inputs=inputs, outputs=outputs, data={"train": save("t.npz", arrays)})
+    np.testing.assert_equal(dict(np.load(Dataset(slot).write_training(tmp_path / "out"))), arrays)
+
+
 def steady(count, seed):
     """Two rows in five sit at one of some set points, a few of them often and many seldom."""
     points = np.minimum(np.random.default_rng(seed).zipf(1.3, count * 2 // 5), 4999)
@@ -183,6 +191,12 @@ def test_tiers_are_apart_in_time_and_by_distance(save, held, settings, cause):
     files = {"holdout": save("h.csv", part(table, held)), "validation": save("v.csv", part(table, ~held))}
     problems = dataset(time="t", **files, **settings).review()
     assert [cause in problem for problem in problems] == ([True] if cause else [])
+
+
+def test_padding_a_candidates_table_hides_no_leak(save):
+    data = dataset(holdout=save("h.npz", joined(HELD, part(HELD, slice(-3, None)))))
+    assert data.leaks(save("own.npz", joined(rows(60_000, 1), part(HELD, slice(100)))))
+    assert not data.leaks(save("own.npz", rows(60_000, 1)))
 
 
 def test_clocks_that_start_anew_in_each_file_or_group_are_no_leak(save):

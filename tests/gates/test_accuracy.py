@@ -121,7 +121,9 @@ def test_too_few_groups_or_too_few_rows_for_the_rate_block(tmp_path):
     holdout = plant(300, 2)
     holdout["y"] = 3 * holdout["a"] + holdout["b"] > 0
     slot = make_slot(tmp_path, "classification", {"accuracy": {"max_error_rate": 0.001}}, holdout=holdout)
-    assert run("accuracy", slot, classifier()).status == "blocked"
+    result = run("accuracy", slot, classifier())
+    assert result.status == "blocked"
+    assert "to show an error rate under 0.001 takes" in said(result)
 
 
 def test_errors_that_go_by_group_widen_the_bound(tmp_path):
