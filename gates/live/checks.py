@@ -19,7 +19,8 @@ def at_least(code: str, what: str, estimate: Estimate, limit: float, subject: st
 
 
 def between(code: str, what: str, estimate: Estimate, low: float, high: float, subject: str = "") -> Check:
-    passed, failed = low <= estimate.low and estimate.high <= high, estimate.high < low or estimate.low > high
+    """For coverage. As in the calibration gate, too much is harmless enough to need no bound."""
+    passed, failed = low <= estimate.low and estimate.value <= high, estimate.high < low or estimate.low > high
     verdict = "inside" if passed else "outside" if failed else "not yet clear of the ends of"
     limit = low if estimate.value < (low + high) / 2 else high
     band = f"{verdict} {max(low, 0):.1%} to {min(high, 1):.1%}"

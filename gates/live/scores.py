@@ -7,6 +7,8 @@ import numpy as np
 
 from interlock.controller.prediction import Prediction
 from interlock.controller.signature import Floats
+from interlock.gates.calibration import CENTRE
+from interlock.gates.calibration import Policy as Calibration
 from interlock.gates.live.checks import at_most, between, enough
 from interlock.gates.live.memory import Columns
 from interlock.gates.live.sequential import Series, mean_square, ratio, share
@@ -94,7 +96,7 @@ class Scores:
                 error = mean_square(sums[LOSS], sums[COUNT], level).root()
                 yield at_most(f"{gate}.rmse", "the RMSE", error, limits[index], name)
             if self._states and not calibration.waive:
-                yield self._coverage(gate, name, sums, level, calibration.tolerance)
+                yield self._coverage(gate, name, sums, level, calibration)
             if rival and (pairs := int(sums[PAIRS].sum())) < needed:
                 message = f"{name}: {pairs:,} outcomes have a command from {rival}, and {needed:,} are needed"
                 yield enough(f"{gate}.paired", pairs, needed, message)
@@ -105,13 +107,15 @@ class Scores:
                 worse = _error_ratio(sums, level, max(map(abs, output.limits)))
                 yield at_most(f"{gate}.paired", f"the RMSE over that of {rival}", worse, 1 + accuracy.margin, name)
 
-    def _coverage(self, gate: str, name: str, sums: Doubles, level: float, tolerance: float) -> Check:
+    def _coverage(self, gate: str, name: str, sums: Doubles, level: float, policy: Calibration) -> Check:
         nominal, what = self._level, f"the coverage of the {self._level:.0%} interval"
+        allowance = policy.centre_allowance * (nominal < CENTRE and not self._classifier)
         if self._classifier:
             nominal = float(sums[STATED].sum() / max(sums[COUNT].sum(), 1))
             what = f"at a mean confidence of {nominal:.1%}, the share of right classes"
         seen = share(sums[COVERED], sums[COUNT], level)
-        return between(f"{gate}.coverage", what, seen, nominal - tolerance, nominal + tolerance + 1e-9, name)
+        low, high = nominal - policy.tolerance, round(nominal + policy.tolerance + allowance, 12)
+        return between(f"{gate}.coverage", what, seen, low, high, name)
 
     def _loss(self, error: Doubles) -> Doubles:
         return np.asarray(np.abs(np.sign(error)) if self._classifier else error * error)

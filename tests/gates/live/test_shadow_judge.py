@@ -89,6 +89,11 @@ def test_an_overconfident_model_fails_unless_calibration_is_waived():
     assert verdict(shadow(model(sigma=0.1), gates={"calibration": {"waive": "It has none"}}), steps()).status == "pass"
 
 
+@pytest.mark.parametrize(("sigma", "status"), [(0.28, "pass"), (1.0, "fail")])
+def test_too_much_coverage_has_the_calibration_gates_allowance(sigma, status):
+    assert verdict(shadow(model(sigma=sigma), gates={"calibration": {"levels": [0.5]}}), steps()).status == status
+
+
 def test_an_error_near_the_limit_waits():
     result = verdict(shadow(gates={"accuracy": {"max_rmse": 0.203}}), steps())
     assert (result.status, waiting(result)) == ("blocked", {"shadow.rmse"})
