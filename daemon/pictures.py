@@ -103,16 +103,16 @@ def _accuracy(gate: Gate) -> Iterator[Figure]:
 def _calibration(gate: Gate) -> Iterator[Figure]:
     if outputs := gate["evidence"].get("outputs"):
         figure, panels = _panels("Reliability: what the model promised, and what happened", outputs)
-        ideal, tolerance = np.array([0.0, 1.0]), gate["evidence"]["tolerance"]
+        tolerance = gate["evidence"]["tolerance"]
         for axes, output in panels:
-            axes.fill_between(
-                ideal, ideal - tolerance, ideal + tolerance, color=GREEN, alpha=0.13, linewidth=0, label="allowed band"
-            )
+            nominal, value, low, high = (_column(output["curve"], key) for key in ("nominal", "value", "low", "high"))
+            top = nominal + tolerance + np.nan_to_num(_column(output["curve"], "allowance"))
+            axes.plot([0, 1], [0, 1], ":", color=GREY, linewidth=0.8)
+            axes.fill_between(nominal, nominal - tolerance, top, color=GREEN, alpha=0.13, linewidth=0, label="allowed")
             for curve in output.get("sigma_bins", ()):
                 axes.plot(
                     _column(curve, "nominal"), _column(curve, "value"), color=GREY, linewidth=0.8, label="a sigma bin"
                 )
-            nominal, value, low, high = (_column(output["curve"], key) for key in ("nominal", "value", "low", "high"))
             axes.vlines(nominal, low, high, BLUE)
             axes.plot(nominal, value, "o-", color=BLUE, markersize=4, label="all rows")
             axes.set(title=_label(output["name"]), xlabel="promised", ylabel="observed", xlim=(0, 1), ylim=(0, 1.02))

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -142,9 +143,13 @@ class Site:
     def json(self, *arguments):
         return json.loads(self.run(*arguments, "--json").stdout)
 
+    @cached_property
+    def client(self):
+        return Client(load_site(self.config))
+
     def call(self, path, **fields):
         """What a command asks of the daemon, without the cost of starting one."""
-        return Client(load_site(self.config)).call(path, **fields)
+        return self.client.call(path, **fields)
 
     def read(self):
         return contextlib.closing(Reader.open(self.state.ledger))
@@ -186,9 +191,9 @@ class Site:
         np.savetxt(path, np.column_stack([x, y, acted]), fmt="%.6f", delimiter=",", header=header, comments="")
         return path
 
-    def clear_shadow(self, name):
+    def clear_shadow(self, name, table=None):
         identity = self.reaches(name, "SHADOW")["id"]
-        fed = self.run("shadow", "feed", SLOT, self.traffic_table())
+        fed = self.run("shadow", "feed", SLOT, table or self.traffic_table())
         assert fed.returncode == 0, fed.stderr
         until(lambda: self.show(identity)["awaits_approval"], what=lambda: self.show(identity)["trials"])
         return identity
