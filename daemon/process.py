@@ -34,7 +34,6 @@ from interlock.daemon.webhook import Sender
 log = logging.getLogger("interlock")
 
 _SYSLOG_PRIORITIES = {"CRITICAL": 2, "ERROR": 3, "WARNING": 4}
-_LOOK_AGAIN = 1.0
 
 
 class _OneLine(logging.Formatter):
@@ -127,15 +126,11 @@ def _web_server(service: Service) -> _Server:
     return _Server(config)
 
 
-async def _follow(service: Service, name: str, step: Callable[[], Awaitable[bool]]) -> None:
-    """Runs `step` after each record, and for as long as it says that it has more to do."""
+async def _follow(service: Service, name: str, step: Callable[[], Awaitable[float]]) -> None:
+    """Runs `step` after each record, and when the time that it gave is up."""
     recorded = asyncio.Event()
     service.ledger.listeners.append(lambda _: recorded.set())
-
-    async def timed() -> float:
-        return 0 if await step() else _LOOK_AGAIN
-
-    await service.repeat(name, timed, recorded)
+    await service.repeat(name, step, recorded)
 
 
 async def _reload_on(hang_up: asyncio.Event, service: Service) -> None:

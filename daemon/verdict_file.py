@@ -30,6 +30,7 @@ log = logging.getLogger("interlock")
 
 CHECKS_SHOWN = 8
 _AT_ONCE = 200
+_LOOK_AGAIN = 3.0  # an entry that leaves, or one that is blocked, makes no record
 _BLOCKED = "It cannot be judged yet, through no fault of its own. The operator is told, and it will be tried again."
 
 
@@ -77,8 +78,8 @@ class VerdictFiles:
         if record.candidate:
             self._changed.add(record.candidate)
 
-    async def step(self) -> bool:
-        """True if there is more to write at once."""
+    async def step(self) -> float:
+        """Returns how long the next step can wait, if no record comes."""
         service, ledger = self._service, self._service.ledger
         self._find_due()
         batch: list[tuple[Place, Candidate | None, bool]] = []
@@ -88,7 +89,7 @@ class VerdictFiles:
             batch.append((place, ledger.get(row[0]) if row else None, lazy))
         if batch:
             await asyncio.to_thread(self._write_all, service.site.inbox, batch)
-        return bool(self._due)
+        return 0 if self._due else _LOOK_AGAIN
 
     def _find_due(self) -> None:
         service, taken = self._service, self._service.inbox.taken

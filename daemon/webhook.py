@@ -28,6 +28,7 @@ TIMEOUT = 10.0
 FIRST_WAIT, LONGEST_WAIT = 1.0, 300.0
 SHORTEST_KEY = 16
 
+_IDLE = 10.0
 _CURSOR = ("webhook", "", "")
 _PENDING = "FROM records WHERE seq > ? AND kind = 'transition'"
 
@@ -66,29 +67,29 @@ class Sender:
         self._unheard = service.ledger.head()[0]  # the head when it was last known that no webhook was set
         self._failed: tuple[Webhook | None, float, float] = (None, 0.0, 0.0)  # with what, until when, and the wait
 
-    async def step(self) -> bool:
-        """Sends at most one transition. True if there may be another to send at once."""
+    async def step(self) -> float:
+        """Sends at most one transition. Returns how long the next step can wait, if no record comes."""
         ledger, webhook = self._service.ledger, self._service.site.webhook
         if webhook is None:
             self._unheard = ledger.head()[0]
             self._advance(None)
-            return False
+            return _IDLE
         if self._cursor is None:
             self._advance(self._unheard)
         failed_with, not_before, wait = self._failed
         if webhook == failed_with and time.monotonic() < not_before:
-            return False
+            return FIRST_WAIT
         row = ledger.db.execute(f"SELECT * {_PENDING} ORDER BY seq LIMIT 1", [self._cursor]).fetchone()
         if row is None:
-            return False
+            return _IDLE
         record = Record.from_row(row)
         if problem := await _attempt(webhook, record):
             wait = min(LONGEST_WAIT, 2 * wait) if webhook == failed_with else FIRST_WAIT
             self._failed = (webhook, time.monotonic() + wait, wait)
             self._service.notes.alert(Alert.WEBHOOK, "", f"transitions wait for the webhook: {problem}")
-            return False
+            return FIRST_WAIT
         self._advance(record.seq)
-        return True
+        return 0
 
     def _advance(self, cursor: int | None) -> None:
         if cursor != self._cursor:
