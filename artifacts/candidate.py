@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from interlock.artifacts.archive import is_archive, is_clutter, unpack
 from interlock.artifacts.errors import BadCandidate, BadConfig, Incomplete
-from interlock.artifacts.yamlfile import AnyCase, BadKey, Document, Interval, Schema
+from interlock.artifacts.yamlfile import AnyCase, BadKey, Document, Interval, Schema, listed
 
 MANIFEST = "candidate.yaml"
 MLFLOW_MANIFEST = "MLmodel"
@@ -30,10 +30,6 @@ def _inside(name: str) -> str:
     if path.is_absolute() or ".." in path.parts or "\0" in name or len(name.encode(errors="replace")) > 255:
         raise ValueError("must be a path inside the candidate's folder")
     return str(path)
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 def _words(value: Any) -> Any:
@@ -58,9 +54,9 @@ def _typed(value: Any) -> Any:
 
 
 File = Annotated[str, Field(min_length=1), AfterValidator(_inside)]
-Files = Annotated[tuple[File, ...], BeforeValidator(_listed), Field(max_length=MAX_MODELS)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Numbers = Annotated[tuple[float, ...], BeforeValidator(_listed), Field(min_length=1)]
+Files = Annotated[tuple[File, ...], BeforeValidator(listed), Field(max_length=MAX_MODELS)]
+Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(listed), Field(min_length=1)]
 AnyRole = Annotated[OutputRole, AnyCase]
 
 
@@ -191,7 +187,7 @@ def _read_manifest(path: Path) -> Manifest:
 def _needed(candidate: Candidate) -> Iterator[tuple[str, str]]:
     manifest = candidate.manifest
     for key in ("model", "seeds", "edge", "train", "input_scaling", "output_scaling", "guard"):
-        names = _listed(getattr(manifest, key))
+        names = listed(getattr(manifest, key))
         yield from ((key, name) for name in (names if isinstance(names, list | tuple) else ()))
     if len(manifest.recipe) > 1 and re.fullmatch(r"[\w-][\w/-]{0,200}\.(py|sh)", manifest.recipe[1]):
         yield "recipe", manifest.recipe[1]

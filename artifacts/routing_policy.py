@@ -1,21 +1,16 @@
 """The `routing` section of a slot: when a model may act."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from interlock.artifacts.yamlfile import AnyCase, BadKey, Schema, Share
+from interlock.artifacts.yamlfile import AnyCase, BadKey, Schema, Share, listed
 from interlock.controller.risk import DISTANCE, RiskRule, Routing, parse_condition
 from interlock.controller.routing import FIXED_REASONS
 from interlock.controller.signature import Signature
 
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Texts = Annotated[tuple[str, ...], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+Texts = Annotated[tuple[str, ...], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
 
 class RiskRulePolicy(Schema):

@@ -10,16 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from interlock.artifacts.errors import BadConfig
-
-MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_VALUES = 200_000  # counted with aliases expanded
+from interlock.artifacts.yamltext import Key, Text, read_yaml
 
 FILL_IN = "FILL_IN"  # marks what `interlock init` cannot know
 
@@ -32,12 +28,6 @@ _UNITS = {
     "d day days": 86400,
     "w week weeks": 604800,
 }
-_SYNTAX_HINTS = {
-    "\\t": "; use spaces, not tabs",
-    "'`'": "; remove the Markdown fence, or quote a rule that starts with a backtick",
-    "mapping values": "; check the indentation and the space after each colon, and quote text that has a colon",
-    "alias": "; quote text that starts with *",
-}
 _PLAIN_WORDS = {
     "float_parsing": "must be a finite number, with a decimal point and no unit",
     "int_parsing": "must be a whole number",
@@ -47,8 +37,6 @@ _PLAIN_WORDS = {
     "dict_type": "must hold `key: value` settings, with a space after each colon",
     "string_type": "must be text; put it in quotes",
 }
-
-Key = tuple[str | int, ...]
 
 
 class BadKey(ValueError):
@@ -77,17 +65,11 @@ class Schema(BaseModel):
                 if value is None and not close:
                     hint = "inside { } a comma ends a value, so quote text that has one, and write decimals as 0.5"
                 raise BadKey((key,), f"unknown key; {hint}")
-        typed = {key: _as_typed(key, value, known[key]) for key, value in fields.items() if isinstance(value, _Text)}
+        typed = {key: _as_typed(key, value, known[key]) for key, value in fields.items() if isinstance(value, Text)}
         return fields | typed
 
 
-class _Text(str):
-    """A scalar that knows the folder of its file."""
-
-    folder: Path
-
-
-def _as_typed(key: str, text: _Text, field: FieldInfo) -> Any:
+def _as_typed(key: str, text: Text, field: FieldInfo) -> Any:
     """A count may be written 1e6, and a list of one text as that text."""
     if field.annotation in (int, int | None):
         if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text):
@@ -101,7 +83,7 @@ def _as_typed(key: str, text: _Text, field: FieldInfo) -> Any:
 def _beside_file(value: Any) -> Any:
     if isinstance(value, str) and "\0" in value:
         raise ValueError("a path cannot hold a null character")
-    return value.folder / value if isinstance(value, _Text) else value
+    return value.folder / value if isinstance(value, Text) else value
 
 
 def _seconds(value: Any) -> Any:
@@ -128,6 +110,11 @@ def _ordered(interval: tuple[float, float]) -> tuple[float, float]:
     if interval[0] > interval[1]:
         raise ValueError("write it as [low, high]")
     return interval
+
+
+def listed(value: Any) -> Any:
+    """Lets a list of one text be written as that text."""
+    return [value] if isinstance(value, str) else value
 
 
 def _lower(value: Any) -> Any:
@@ -157,28 +144,7 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            with path.open("rb") as file:
-                content = file.read(MAX_BYTES + 1)
-            if len(content) > MAX_BYTES:
-                raise BadConfig(f"{path}: a YAML file may have {MAX_BYTES >> 20} MiB")
-            # Text pasted from a web page has no-break spaces, which YAML would not count as indentation.
-            text = yaml.reader.Reader(content).buffer.removesuffix("\0").replace("\xa0", " ")
-            root = yaml.compose(text, yaml.BaseLoader)
-        except OSError as error:
-            raise BadConfig(f"{path}: {error.strerror}") from None
-        except yaml.reader.ReaderError as error:
-            raise BadConfig(f"{path}: {error.reason} at byte {error.position}; save it as UTF-8 text") from None
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            hint = next((hint for sign, hint in _SYNTAX_HINTS.items() if sign in str(error.problem)), "")
-            raise BadConfig(f"{path}:{line}: not valid YAML: {error.problem}{hint}") from None
-        except RecursionError:
-            raise BadConfig(f"{path}: nested more than {MAX_DEPTH} deep") from None
-        if not isinstance(root, yaml.MappingNode):
-            raise BadConfig(f"{path}: {'is empty' if root is None else 'must hold `key: value` lines'}")
-        reader = _Reader(path)
-        return cls(path, reader.value(root, (), 0), reader.places)
+        return cls(path, *read_yaml(path))
 
     def over(self, base: "Document") -> "Document":
         """This document, with what it leaves out taken from `base`."""
@@ -219,48 +185,6 @@ class Document:
         if details["input"] is None:
             return key, "has no value; give one, or remove the key"
         return key, _PLAIN_WORDS.get(details["type"]) or details["msg"].replace("Input should", "must")
-
-
-class _Reader:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.folder = path.absolute().parent
-        self.places: dict[Key, str] = {}
-        self.count = 0
-
-    def value(self, node: yaml.Node, key: Key, depth: int) -> Any:
-        self.count += 1
-        if depth > MAX_DEPTH or self.count > MAX_VALUES:
-            raise BadConfig(f"{self._place(node)}: more than {MAX_DEPTH} levels, or {MAX_VALUES} values with aliases")
-        self.places.setdefault(key, self._place(node))
-        if isinstance(node, yaml.SequenceNode):
-            return [self.value(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, key, depth)
-        if isinstance(node, yaml.ScalarNode) and not node.style and node.value in ("", "~", "null"):
-            return None
-        text = _Text(node.value.strip())
-        text.folder = self.folder
-        return text
-
-    def _mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        inherited: dict[str, Any] = {}
-        for name_node, item in node.value:
-            if not isinstance(name_node, yaml.ScalarNode):
-                raise BadConfig(f"{self._place(name_node)}: a key must be a plain name")
-            name = name_node.value.strip()
-            if name == "<<" and isinstance(item, yaml.MappingNode):
-                inherited |= self.value(item, key, depth + 1)
-                continue
-            if name in fields:
-                raise BadConfig(f"{self._place(name_node)}: {name} is given twice; also at {self.places[*key, name]}")
-            self.places[*key, name] = self._place(name_node)
-            fields[name] = self.value(item, (*key, name), depth + 1)
-        return inherited | fields
-
-    def _place(self, node: yaml.Node) -> str:
-        return f"{self.path}:{node.start_mark.line + 1}"
 
 
 def _merge(base: Any, top: Any) -> Any:

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment, Refused
 from interlock.artifacts.intake import open_folder
-from interlock.daemon.site import Site
 
 SOCKET_NAME = "control.sock"
 ERRORS: dict[str, type[Exception]] = {"refused": Refused, "usage": BadConfig, "environment": BadEnvironment}
@@ -23,8 +22,8 @@ def socket_address(folder: int) -> str:
 
 
 class Client:
-    def __init__(self, site: Site) -> None:
-        self.state = site.state
+    def __init__(self, state: Path) -> None:
+        self.state = state
 
     def call(self, path: str, **fields: Any) -> Any:
         return self.post(path, json.dumps(fields).encode(), "application/json")

@@ -26,7 +26,7 @@ LATEST_SECOND = 1e11
 
 def feed_table(site: Site, name: str, path: Path) -> str:
     """Gives what to tell the user."""
-    client, state = Client(site), StateFolder(site.state)
+    client, state = Client(site.state), StateFolder(site.state)
     slot = thaw(client.call("/slot", slot=name)["manifest"], state).slot
     recording = Recording(path, slot)
     with closing(Reader.open(state.ledger)) as reader:

@@ -1,21 +1,16 @@
-"""The site file, interlock.yaml, and the places in the state folder."""
+"""The site file, interlock.yaml."""
 
 import glob
 import ipaddress
 import os
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from interlock.artifacts.errors import BadConfig
-from interlock.artifacts.yamlfile import BadKey, Document, RelativePath, Schema, Seconds
-
-DEFAULT_PATHS = (Path("interlock.yaml"), Path("/etc/interlock/interlock.yaml"))
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+from interlock.artifacts.yamlfile import BadKey, Document, RelativePath, Schema, Seconds, listed
+from interlock.daemon.locate import find_site
 
 
 class Tls(Schema):
@@ -31,7 +26,7 @@ class Webhook(Schema):
 class Site(Schema):
     inbox: RelativePath = Field(description="Candidates arrive as <inbox>/<slot>/<folder, archive or model file>.")
     state: RelativePath = Field(description="The ledger, the store and the releases. It must be on a local disk.")
-    slots: Annotated[tuple[RelativePath, ...], BeforeValidator(_listed)] = Field(
+    slots: Annotated[tuple[RelativePath, ...], BeforeValidator(listed)] = Field(
         min_length=1, description="Slot files. Wildcards are allowed."
     )
     listen: str = Field("127.0.0.1:9464", description="host:port. Off loopback, TLS and tokens are needed.")
@@ -91,14 +86,6 @@ class Site(Schema):
                 raise BadConfig(f"slots: no file matches {pattern}")
             found += sorted(matches)
         return list(dict.fromkeys(found))
-
-
-def find_site(path: Path | None) -> Path:
-    found = path or next((each for each in DEFAULT_PATHS if each.exists()), None)
-    if found is None:
-        places = " or ".join(map(str, DEFAULT_PATHS))
-        raise BadConfig(f"there is no {places}; name the site file with -c, or make one with `interlock init`")
-    return found
 
 
 def load_site(path: Path | None) -> Site:

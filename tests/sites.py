@@ -17,7 +17,6 @@ import yaml
 
 from interlock.daemon.client import Client, daemon_runs
 from interlock.daemon.reader import Reader
-from interlock.daemon.site import load_site
 from interlock.daemon.state import StateFolder
 from interlock.daemon.views import candidate_view, status_view
 
@@ -145,7 +144,7 @@ class Site:
 
     @cached_property
     def client(self):
-        return Client(load_site(self.config))
+        return Client(self.state.root)
 
     def call(self, path, **fields):
         """What a command asks of the daemon, without the cost of starting one."""

@@ -11,7 +11,8 @@ import numpy as np
 from interlock.artifacts.candidate import Candidate, Scaling
 from interlock.artifacts.errors import BadCandidate, BadConfig, Incomplete
 from interlock.artifacts.export.wiring import Array
-from interlock.artifacts.yamlfile import MAX_BYTES, Document
+from interlock.artifacts.yamlfile import Document
+from interlock.artifacts.yamltext import MAX_BYTES
 from interlock.controller.signature import Signature
 
 _KEYS = {"offset": "offset", "mean": "offset", "center": "offset", "scale": "scale", "std": "scale"}

@@ -17,11 +17,10 @@ _SETTLED_SHOWN = 15
 
 def open_state(config: Path | None) -> tuple["StateFolder", "Reader"]:
     """A reader that sees one moment of the ledger."""
+    from interlock.daemon.locate import find_state
     from interlock.daemon.reader import Reader
-    from interlock.daemon.site import load_site
-    from interlock.daemon.state import StateFolder
 
-    state = StateFolder(load_site(config).state)
+    state = find_state(config)
     reader = Reader.open(state.ledger)
     reader.db.execute("BEGIN")
     return state, reader

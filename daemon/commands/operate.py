@@ -17,9 +17,9 @@ _POLL = 0.01
 
 def call(config: Path | None, path: str, **fields: Any) -> Any:
     from interlock.daemon.client import Client
-    from interlock.daemon.site import load_site
+    from interlock.daemon.locate import find_state
 
-    return Client(load_site(config)).call(path, **fields)
+    return Client(find_state(config).root).call(path, **fields)
 
 
 @app.command()
@@ -33,9 +33,9 @@ def submit(
     """Hand a candidate to the daemon, as a drop in the inbox does."""
     from interlock.artifacts.intake import walk_own
     from interlock.daemon.client import Client
-    from interlock.daemon.site import load_site
+    from interlock.daemon.locate import find_state
 
-    client = Client(load_site(config))
+    client = Client(find_state(config).root)
     client.call("/slot", slot=slot)
     files = {}
     for entry in walk_own(candidate):

@@ -11,7 +11,7 @@ def run(config: Config = None) -> None:
     """Run the daemon in the foreground. Exits 78 on a bad config."""
     from interlock.artifacts.errors import BadConfig
     from interlock.daemon import process
-    from interlock.daemon.site import find_site
+    from interlock.daemon.locate import find_site
 
     try:
         process.run(find_site(config))

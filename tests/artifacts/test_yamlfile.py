@@ -2,7 +2,8 @@ import pytest
 from pydantic import Field
 
 from interlock.artifacts.errors import BadConfig
-from interlock.artifacts.yamlfile import MAX_BYTES, Document, Interval, RelativePath, Schema, Seconds
+from interlock.artifacts.yamlfile import Document, Interval, RelativePath, Schema, Seconds
+from interlock.artifacts.yamltext import MAX_BYTES
 
 
 class Inner(Schema):
