@@ -87,7 +87,7 @@ def _value(node: Map, arguments: Reals) -> Reals:
         case p.CONSTANT:
             return np.asarray(first)
         case p.KINK:
-            return kink(arguments[0], first, second, third)
+            return np.asarray(kink(arguments[0], first, second, third))
         case p.MAXIMUM:
             return np.asarray(np.maximum(arguments[1], arguments[2]))
         case p.MINIMUM:

@@ -146,7 +146,7 @@ def _map(node: Map, low: Reals, high: Reals, nan: Flags) -> _Result:
 
 def _piecewise(node: Map, low: Reals, high: Reals, nan: Flags) -> _Result:
     first, second, third = node.parameters
-    never = np.zeros(len(first), dtype=np.bool_)
+    zeros, never = np.zeros(len(first)), np.zeros(len(first), dtype=np.bool_)
     match node.kind:
         case p.CONSTANT:
             return first, first, never
@@ -165,19 +165,20 @@ def _piecewise(node: Map, low: Reals, high: Reals, nan: Flags) -> _Result:
         case p.PRODUCT:
             corners = np.stack([low[0] * low[1], low[0] * high[1], high[0] * low[1], high[0] * high[1]])
             zero, infinite = (low <= 0) & (high >= 0), np.isinf(low) | np.isinf(high)
-            return corners.min(axis=0), corners.max(axis=0), (nan | (zero & infinite[::-1])).any(axis=0)
+            undefined = nan | (zero & infinite[::-1])
+            return corners.min(axis=0), corners.max(axis=0), undefined[0] | undefined[1]
         case p.STEP:
             # Which way a comparison with NaN goes depends on how it was spelled.
             return ((low[0] > first) & ~nan[0]) * 1.0, ((high[0] > first) | nan[0] | np.isinf(first)) * 1.0, never
         case p.SELECT:
             taken = np.stack([high[0] > 0.5, low[0] < 0.5]) | nan[0]
             least, most = np.where(taken, low[1:], np.inf), np.where(taken, high[1:], -np.inf)
-            return least.min(axis=0), most.max(axis=0), (taken & nan[1:]).any(axis=0)
+            return least.min(axis=0), most.max(axis=0), np.asarray((taken & nan[1:]).any(axis=0))
         case p.ROUND:
             return np.ceil(low[0] + first), np.floor(high[0] + second), nan[0]
         case p.NOISE:
-            return never * 0.0, never * 0.0, nan[0]
-    return never * 0.0, nan[0] * 1.0, never
+            return zeros, zeros, nan[0]
+    return zeros, nan[0] * 1.0, never
 
 
 def kink(x: Reals, at: Reals, left: Reals, right: Reals) -> Reals:

@@ -109,7 +109,8 @@ def _lower_node(model: onnx.ModelProto, node: onnx.NodeProto, graph: Graph) -> S
         _lower_graph(model, branch, graph, names)
         return [graph.values[name] for name in names]
     varies = any(isinstance(tensor, Symbolic) for tensor in call.inputs)
-    if known and not varies and node.op_type not in MOVERS and not node.op_type.startswith(_RANDOM):
+    may_be_random = node.op_type.startswith(_RANDOM) or any(attribute.HasField("g") for attribute in node.attribute)
+    if known and not varies and node.op_type not in MOVERS and not may_be_random:
         return _fold(model, call)
     if not known or node.op_type not in OPERATORS:
         raise Unsupported("the prover has no model of this operator")

@@ -117,7 +117,7 @@ def _windows(call: Call, ids: Ids, kernel: Sequence[int], fill: int) -> Ids:
     elif mode == "VALID":
         pads = pads * 0
     padded = np.pad(ids, [(0, 0), (0, 0), *pads], constant_values=fill)
-    view = sliding_window_view(padded, reach, axis=tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
+    view: Any = sliding_window_view(padded, reach, axis=tuple(range(2, 2 + rank)))
     view = view[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
     if view.size > _MAX_WINDOW_ELEMENTS:
         raise Unsupported(f"windows of more than {_MAX_WINDOW_ELEMENTS:,} elements in all")
@@ -144,6 +144,8 @@ def _conv(call: Call) -> Tensor:
 @operator("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 def _pool(call: Call) -> Tensor:
     b, x = call.builder, call.x
+    if b.machine and call.op == "MaxPool" and (call.source(0, "Cast") or call).source(0, "Pad"):
+        raise Unsupported("pooling of a padded tensor, whose padding the runtime may merge away")
     kernel = call.attribute("kernel_shape", x.shape[2:])
     windows = _windows(call, x.ids, kernel, -1)
     windows = windows.reshape(*windows.shape[: x.ids.ndim], -1)

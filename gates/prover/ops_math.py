@@ -228,6 +228,8 @@ def _cast(call: Call) -> Tensor:
         return b.negation(b.equal(source, np.array(0.0)))
     if source.dtype.kind == "b" or (source.dtype.kind == dtype.kind and np.can_cast(source.dtype, dtype)):
         return x
+    if source.dtype.kind in "iu" and dtype in (np.int32, np.int64):
+        return x
     if dtype.kind == "f":
         ids = b.linear(x.ids.reshape(-1, 1), [[[1.0]]], 0.0, dtype, 1) if b.machine else x.ids
         return Symbolic(ids.reshape(x.shape), dtype)
@@ -261,7 +263,10 @@ def _reduce(call: Call) -> Tensor:
     if name in ("Max", "Min"):
         result = b.extreme_of(p.MAXIMUM if name == "Max" else p.MINIMUM, x)
     elif name == "Prod":
-        result = reduce(b.multiply, [Symbolic(np.asarray(ids), x.dtype) for ids in np.moveaxis(x.ids, -1, 0)])
+        # In another order the partial products are no larger than that of the factors above one.
+        factors = (x, b.clip(b.leaky(x, -1.0), 1.0, np.inf))
+        product, reach = (reduce(b.multiply, _columns(each, -1)) for each in factors)
+        result = b.add(product, b.noise(reach, x.shape[-1] * b.precision(x.dtype).tiny))
     elif name == "LogSumExp":
         peak, _, _, total = exponentials(b, x)
         result = b.add(peak, b.curve(curves.LOG, total))
@@ -273,10 +278,14 @@ def _reduce(call: Call) -> Tensor:
     return rearranged(result, lambda a: np.expand_dims(a, axes)) if call.attribute("keepdims", 1) else result
 
 
+def _columns(x: Symbolic, axis: int) -> list[Symbolic]:
+    return [Symbolic(np.asarray(ids), x.dtype) for ids in np.moveaxis(x.ids, axis, 0)]
+
+
 @operator("ArgMax", "ArgMin")
 def _index_of_extreme(call: Call) -> Tensor:
     b, axis, most = call.builder, call.attribute("axis", 0), call.op == "ArgMax"
-    columns = [Symbolic(np.asarray(ids), call.x.dtype) for ids in np.moveaxis(call.x.ids, axis, 0)]
+    columns = _columns(call.x, axis)
     best, last = columns[0], bool(call.attribute("select_last_index", 0))
     index: Tensor = np.zeros(best.shape, dtype=np.int64)
     for position, column in enumerate(columns[1:], start=1):

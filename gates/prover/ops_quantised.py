@@ -44,7 +44,9 @@ def _quantise(call: Call) -> Tensor:
     earlier = call.source(0, "DequantizeLinear")
     if b.machine and earlier and not all(same(_along_axis(earlier, i), _along_axis(call, i)) for i in (1, 2)):
         raise Unsupported("quantising twice in a row, which the runtime merges into one step with a new scale")
-    return _quantised(b, b.divide(call.x, _along_axis(call, 1)), _along_axis(call, 2), dtype, _reach(b))
+    # The fused softmax has a coarse table of its own, so only its saturation is relied on.
+    reach = 2.0**17 if b.machine and call.source(0, "Softmax") else _reach(b)
+    return _quantised(b, b.divide(call.x, _along_axis(call, 1)), _along_axis(call, 2), dtype, reach)
 
 
 def _offset(b: Builder, levels: Tensor, zero: Tensor) -> Tensor:

@@ -93,6 +93,7 @@ class _Proof:
         self, random: np.random.Generator, steps: int, seconds: float, progress: Callable[[str], None]
     ) -> Effort:
         witness, effort = self._witness, Effort()
+        self._compare_with_runtime()
         if not self._doubtful.size:
             witness.finite.outcome = "proved" if witness.finite.outcome == "undecided" else witness.finite.outcome
         self._close_cheaply()
@@ -105,6 +106,18 @@ class _Proof:
         for claim in witness.undecided:
             claim.obstacle = claim.obstacle or witness.finite.obstacle or self._obstacle(claim, None, steps)
         return effort
+
+    def _compare_with_runtime(self) -> None:
+        """A last defence against a fault in our model of an operator, or a runtime that strays from its standard."""
+        box = self._witness.box
+        for point in np.vstack([probes.corners(box, 2), probes.uniform(box, 2)]):
+            seen = np.concatenate([values[0] for values in self._witness.predict(point[None]).tensors.values()])
+            bounds = propagate(self._program, point.astype(np.float64), point.astype(np.float64))
+            low, high, nan = (part[self._outputs] for part in (bounds.low, bounds.high, bounds.nan))
+            if len(seen) != len(nan) or not (nan | ((low <= seen) & (seen <= high))).all():
+                raise Unsupported(
+                    "a check of its own: ONNX Runtime's outputs are not what the graph's operators define"
+                )
 
     def _clause(self, claim: Claim) -> Clause:
         """Met where the claim is broken. A command is a float32, so it breaks a limit by a visible amount."""

@@ -1,6 +1,9 @@
 """Branch and bound: closes every part of a box of inputs, or finds a point that the caller confirms.
 
 The kernel works depth first for a short slice, and the boxes that it leaves open wait here, most promising first.
+Splitting inputs suits a few of them, and cutting through neurons suits many. In between either can be a hundred times
+the faster, so a tree of each kind is grown, and the first to finish decides.
+
 Effort is counted in arithmetic and not in seconds, so with one thread a search always takes the same course.
 """
 
@@ -11,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,19 +22,42 @@ from interlock.gates.prover import attack
 from interlock.gates.prover import kernel_layout as k
 from interlock.gates.prover.intervals import Bounds, propagate
 from interlock.gates.prover.kernel_branch import explore
-from interlock.gates.prover.program import Clause, Ids, Linear, Program, Reals
+from interlock.gates.prover.program import KINK, MAXIMUM, MINIMUM, Clause, Ids, Linear, Program, Reals
 
 # A step is this many of the kernel's units of effort, each of which is about one vector operation.
 EFFORT_PER_STEP = 10_000
 _SLICE_STEPS = 200
 _STEPS_PER_SLICE = 4
+_BOTH_WAYS = range(6, 25)
+_SECOND_SHARE = 0.3
+_HEAD_START = 2_000
 _FIRST_ATTACK_STEPS = 3_000.0
 _ATTACK_STARTS = 16
 _ATTACK_STEPS = 24
 _SAMPLED_CELLS_PER_STEP = 300
 _MAX_DRAWS = 2_000
 # Past this, the newest boxes go first, which keeps their number from growing.
-_MAX_WAITING_BYTES = 2**28
+_MAX_WAITING_BYTES = 2**27
+
+
+@dataclass
+class _Tree:
+    """`waiting` is a heap of boxes, and `busy` counts the threads at work on others."""
+
+    code: k.Code
+    share: float
+    waiting: list[tuple[float, int, Reals]]
+    steps: float = 0.0
+    busy: int = 0
+
+
+def _trees(layout: k.Layout) -> list[_Tree]:
+    code = layout.code
+    trees = [_Tree(code, 1.0, [(0.0, 0, layout.root)])]
+    if len(code.free) in _BOTH_WAYS and np.isin(code.kinds, (KINK, MAXIMUM, MINIMUM)).any():
+        other = code._replace(few_inputs=not code.few_inputs)
+        trees.append(_Tree(other, _SECOND_SHARE, [(0.0, 0, layout.root)], steps=_SECOND_SHARE * _HEAD_START))
+    return trees
 
 
 @functools.cache
@@ -73,14 +100,13 @@ class Search:
         self._next_attack = max(_FIRST_ATTACK_STEPS, 2.0 * program.size + products / 100)
         self._best = self._layout.root[k.LOW, : program.inputs]
         self._order = itertools.count()
-        self._waiting: list[tuple[float, int, Reals]] = [(0.0, 0, self._layout.root)]
-        self._busy = 0
+        self._trees = _trees(self._layout)
         self._bar, self._closest = 0.0, np.inf
         self._changed = threading.Condition()
 
     @property
     def ended(self) -> bool:
-        return self.found or not (self._waiting or self._busy)
+        return self.found or any(not (tree.waiting or tree.busy) for tree in self._trees)
 
     @property
     def proved(self) -> bool:
@@ -95,30 +121,35 @@ class Search:
         if threads == 1 or self.ended:
             self._serve(work, until_steps, deadline)
             return
-        with ThreadPoolExecutor(threads - 1) as pool:
-            others = [pool.submit(self._serve, self._layout.work(), until_steps, deadline) for _ in range(threads - 1)]
+
+        def serve(work: k.Work) -> None:
             try:
                 self._serve(work, until_steps, deadline)
             except BaseException:
                 self.steps = np.inf  # Stops the other threads.
                 raise
+
+        with ThreadPoolExecutor(threads - 1) as pool:
+            others = [pool.submit(serve, self._layout.work()) for _ in range(threads - 1)]
+            serve(work)
             for other in others:
                 other.result()
 
     def _serve(self, work: k.Work, until_steps: float, deadline: float) -> None:
         while True:
             with self._changed:
-                while self._busy and not self._waiting and not self.found and self.steps < until_steps:
+                while not (self.ended or self.steps >= until_steps or any(tree.waiting for tree in self._trees)):
                     self._changed.wait(0.05)
                 if self.ended or self.steps >= until_steps or time.monotonic() >= deadline:
                     return
-                work.stack[0] = heapq.heappop(self._waiting)[2]
-                self._busy += 1
-                at_root, bar = not self.boxes, self._bar
-            left = explore(self._layout.code, work, float(_SLICE_STEPS * EFFORT_PER_STEP), bar, at_root)
+                tree = min(self._trees, key=lambda tree: tree.steps / tree.share if tree.waiting else np.inf)
+                work.stack[0] = heapq.heappop(tree.waiting)[2]
+                tree.busy += 1
+                at_root, bar = not self.boxes and sum(tree.busy for tree in self._trees) == 1, self._bar
+            left = explore(tree.code, work, float(_SLICE_STEPS * EFFORT_PER_STEP), bar, at_root)
             with self._changed:
-                self._collect(work, left)
-                self._busy -= 1
+                self._collect(tree, work, left)
+                tree.busy -= 1
                 self._changed.notify_all()
                 boxes = self._boxes_to_attack() if time.monotonic() < deadline else None
             if boxes is not None:
@@ -131,8 +162,9 @@ class Search:
         self._next_attack, inputs = 2 * self.steps, len(self._best)
         low, high = self._layout.root[: k.HIGH + 1, :inputs]
         reach = np.geomspace(1, 1e-6, _ATTACK_STARTS)[:, None] * (high - low)
-        chosen = self._random.integers(len(self._waiting), size=_ATTACK_STARTS) if self._waiting else ()
-        waiting = [self._waiting[index][2][:, :inputs] for index in chosen]
+        boxes = self._trees[0].waiting
+        chosen = self._random.integers(len(boxes), size=_ATTACK_STARTS) if boxes else ()
+        waiting = [boxes[index][2][:, :inputs] for index in chosen]
         lows = [*[low] * 2 * _ATTACK_STARTS, *np.maximum(low, self._best - reach), *(box[k.LOW] for box in waiting)]
         highs = [*[high] * 2 * _ATTACK_STARTS, *np.minimum(high, self._best + reach), *(box[k.HIGH] for box in waiting)]
         return np.array(lows), np.array(highs)
@@ -156,17 +188,18 @@ class Search:
             for index in np.argsort(tries.margins)[:3]:
                 self.found = self.found or self._confirm(tries.points[index])
 
-    def _collect(self, work: k.Work, left: int) -> None:
+    def _collect(self, tree: _Tree, work: k.Work, left: int) -> None:
         effort, boxes, margin, stuck_at = work.tally[[k.EFFORT, k.BOXES, k.MARGIN, k.STUCK_AT]].tolist()
-        self.steps += effort / EFFORT_PER_STEP + _STEPS_PER_SLICE + left / 4
+        steps = effort / EFFORT_PER_STEP + _STEPS_PER_SLICE + left / 4
+        self.steps, tree.steps = self.steps + steps, tree.steps + steps
         self.boxes += int(boxes)
         self.least = max(self.least, float(work.tally[k.LEAST]))
-        crowded = len(self._waiting) * self._layout.root.nbytes > _MAX_WAITING_BYTES
+        crowded = len(tree.waiting) * self._layout.root.nbytes > _MAX_WAITING_BYTES
         for box in work.stack[:left]:
             promise, order = float(box[k.OPEN, len(self._layout.code.clauses) - 1]), next(self._order)
             # Around a box that is stuck lie many more like it, so its neighbours go last, and the largest first.
             rank = (-np.inf, -order) if crowded else (np.inf, order) if stuck_at >= 0 else (promise, -order)
-            heapq.heappush(self._waiting, (*rank, box.copy()))
+            heapq.heappush(tree.waiting, (*rank, box.copy()))
         if margin < np.inf and not self.found:
             self.found = self._confirm(work.best.copy())
             # A point that the runtime did not bear out is not worth stopping for again.
@@ -177,7 +210,7 @@ class Search:
                 # If even this one point cannot be closed, no proof is possible, and it is best to learn that early.
                 point = self._layout.root.copy()
                 point[: k.HIGH + 1, : len(work.best)] = work.best
-                heapq.heappush(self._waiting, (-np.inf, -next(self._order), point))
+                heapq.heappush(tree.waiting, (-np.inf, -next(self._order), point))
         if stuck_at >= 0:
             original = self._layout.original
             self.stuck_at = int(original[int(stuck_at)]) if stuck_at < len(original) else -1

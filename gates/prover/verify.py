@@ -9,10 +9,9 @@ from typing import Literal
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from interlock.artifacts.errors import BadConfig
-from interlock.controller.runner import ModelError, open_session
+from interlock.controller.runner import open_session
 from interlock.gates.prover import attack
 from interlock.gates.prover.intervals import propagate
 from interlock.gates.prover.lowering import Lowered, input_shapes, lower
@@ -41,7 +40,9 @@ class Network:
         try:
             self._model = onnx.load(path, format="protobuf")
             self._session = open_session(self._model.SerializeToString())
-        except (DecodeError, ModelError, ValueError, onnx.checker.ValidationError) as error:
+        except OSError:
+            raise
+        except Exception as error:  # The errors of protobuf and onnx share no base class.
             raise BadConfig(
                 f"{path}: this is not an ONNX model that can be run (unpack it if it is compressed): {error}"
             ) from None

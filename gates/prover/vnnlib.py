@@ -125,7 +125,7 @@ def _cases(formula: _Tree, declared: dict[str, Variable], negated: bool) -> _Cas
             sides = [_sum(side, declared) for side in (first, second, *more)]
             sign = 1.0 if ("<" in relation) != negated else -1.0
             strict = ("=" not in relation) != negated
-            parts = [[(_condition(a, b, sign, strict),)] for a, b in itertools.pairwise(sides)]
+            parts: list[_Cases] = [[(_condition(a, b, sign, strict),)] for a, b in itertools.pairwise(sides)]
             return _any_of(parts) if negated else _all_of(parts)
         case ["=", left, right]:
             return _cases(["and", ["<=", left, right], [">=", left, right]], declared, negated)

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from interlock.controller.prediction import Prediction
 from interlock.controller.runner import Model
 from interlock.controller.signature import Box, Floats, Signature
 
@@ -62,6 +63,10 @@ class Witness:
     def undecided(self) -> list[Claim]:
         return [claim for claim in self.claims if claim.outcome == "undecided"]
 
+    def predict(self, points: Floats) -> Prediction:
+        x, state = np.split(points, [len(self.signature.inputs)], axis=1)
+        return self.model.step(x, state if state.size else None)[0]
+
     def replay_inputs(self, rows: Floats) -> None:
         """From the initial state."""
         state = self.model.initial_state(len(rows))
@@ -73,8 +78,7 @@ class Witness:
         if not len(points):
             return
         points = np.clip(points, self.box.low, self.box.high).astype(np.float32)
-        x, state = np.split(points, [len(self.signature.inputs)], axis=1)
-        prediction = self.model.step(x, state if state.size else None)[0]
+        x, prediction = points[:, : len(self.signature.inputs)], self.predict(points)
         self.tried += len(points)
         if not prediction.finite.all() and self.not_finite is None:
             row = int(prediction.finite.argmin())

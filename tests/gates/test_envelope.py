@@ -235,6 +235,15 @@ def test_an_unknown_operator_is_named_and_passes_only_as_searched():
     assert judge(model, [(-1, 1)], [(0, 0.5)], require="search").status == "fail"
 
 
+def test_nothing_is_proved_where_the_runtime_and_the_prover_disagree(monkeypatch):
+    from interlock.gates.prover.lowering import OPERATORS
+
+    model = graph("y = Tanh(x)", 1)
+    assert outcome(judge(model, [(-1, 1)], [(-2, 2)])) == "proved"
+    monkeypatch.setitem(OPERATORS, "Tanh", OPERATORS["Relu"])
+    assert outcome(judge(model, [(-1, 1)], [(-2, 2)])) == "undecided"
+
+
 def test_an_unknown_operator_that_feeds_no_role_is_ignored():
     model = graph("debug = Asinh(x); y = Clip(x, low, high)", 1, ("y", "debug"), low=0.0, high=1.0)
     assert outcome(judge(model, [(-1, 1)], [(0, 1)])) == "proved"
