@@ -5,7 +5,9 @@ from pydantic import Field
 from interlock.gates.case import Case, GatePolicy
 from interlock.gates.result import Check, Findings
 
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 5e-2}
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 3e-2}
+# Far from typical rows, large inputs multiply the rounding of int8 weights. Sound turbine models differ there by 0.09.
+INT8_BEYOND_TYPICAL = 0.15
 
 _PLACES = {"typical": "typical rows", "corners": "corners and faces", "range": "the whole range"}
 
@@ -24,14 +26,17 @@ def judge(case: Case, policy: Policy) -> Findings:
     found = compare(case, policy.rows, limit)
     against, checks = found.against, []
     for place, gap in found.places.items():
+        loose = case.slot.edge.precision == "int8" and policy.tolerance is None and place != "typical"
+        most = INT8_BEYOND_TYPICAL if loose else limit
         message = f"on {_PLACES[place]} the edge file is within {gap.share:.2g} of {against}"
-        if gap.share > limit:
+        if gap.share > most:
             message = (
-                f"on {_PLACES[place]}, {gap.describe(against)}: {gap.share:.2g} of its magnitude, and the tolerance is "
-                f"{limit:g} ({gap.enough:.2g} would have passed); {gap.rows} of {gap.of} rows differ. {found.advice}"
+                f"on {_PLACES[place]}, {gap.describe(against)}: a relative difference of {gap.share:.2g}, and the "
+                f"tolerance is {most:g} ({gap.enough:.2g} would have passed); {gap.rows} of {gap.of} rows differ. "
+                + found.advice
             )
-        code = "parity.precision" if found.float64 and gap.share > limit else f"parity.{place}"
-        checks.append(Check(code, gap.share <= limit, message, gap.share, limit, gap.subject))
+        code = "parity.precision" if found.float64 and gap.share > most else f"parity.{place}"
+        checks.append(Check(code, gap.share <= most, message, gap.share, most, gap.subject))
     for size, gap in found.batches.items():
         message = f"in batches of {size}, both models give each row what they give it alone, to within {gap.share:.2g}"
         if gap.share > limit:

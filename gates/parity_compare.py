@@ -57,14 +57,13 @@ class Comparison:
 def compare(case: Case, rows: int, limit: float) -> Comparison:
     export, signature = case.export, case.signature
     candidate, edge = export.candidate, export.formed.model
-    alone = not candidate.manifest.edge and all(
-        identify(candidate.model_file(m)) == "onnx" for m in candidate.manifest.model
-    )
+    files = [candidate.model_file(name) for name in candidate.manifest.model]
+    ready = candidate.manifest.edge and candidate.model_file(candidate.manifest.edge).read_bytes()
+    alone = all(identify(file) == "onnx" and (not ready or file.read_bytes() == ready) for file in files)
+    rows = max(rows // 4, 64) if alone else rows  # the evaluator is slow, and no export lies between the two sides
     rows = -(-rows // SEQUENCE_STEPS) * SEQUENCE_STEPS
     x, kinds = _probes(case, rows)
-    # The reference evaluator is slow, and there is no trace whose branches single rows would uncover.
-    singles = len(x) // 8 if alone and not edge.binding.single_row else len(x)
-    passes = [Pass(singles, 1, SEQUENCE_STEPS), Pass(len(x) // 8, 2), Pass(len(x), min(rows, BATCH_ROWS))]
+    passes = [Pass(len(x), 1, SEQUENCE_STEPS), Pass(len(x) // 8, 2), Pass(len(x), min(rows, BATCH_ROWS))]
     with disk_faults():
         offline = observe(candidate, x, passes, case.slot, case.scratch, "parity", export.formed.outputs, alone)
     first = offline.passes[0]
@@ -77,17 +76,13 @@ def compare(case: Case, rows: int, limit: float) -> Comparison:
     recurrent = offline.recurrent or edge.binding.state is not None
     order = list(first)
     wanted = _table(first, order)
-    if len(wanted) < len(x) and offline.passes[2]:
-        wanted = np.concatenate([wanted, _table(offline.passes[2], order)[len(wanted) :]])
-    x, kinds = x[: len(wanted)], kinds[: len(wanted)]
     got = _table(_run(edge, x, 1), order)
     scale = _Scale(signature, first, wanted, kinds, x, limit)
-    if not recurrent:
-        got = _excuse_edges(edge, x, got, wanted, scale, order)
+    excused = got if recurrent else _excuse_edges(edge, x, got, wanted, scale, order)
     float64 = offline.float64 or NARROWED in export.evidence["changes"]
     batches = {}
     for asked, together in zip(passes[1:], offline.passes[1:], strict=True):
-        gaps = [scale.gap(_table(together, order)[: len(x)], wanted, "the offline model's ")] if together else []
+        gaps = [scale.gap(_table(together, order), wanted, "the offline model's ")] if together else []
         if not edge.binding.single_row:
             batched = _table(_run(edge, x[: asked.rows], asked.size), order)
             gaps.append(scale.gap(batched, got))
@@ -100,7 +95,7 @@ def compare(case: Case, rows: int, limit: float) -> Comparison:
         float64=float64,
         steps=SEQUENCE_STEPS if recurrent else 1,
         non_finite=scale.worst(_lost(got, wanted).astype(np.float64), got, wanted),
-        places={place: scale.gap(got, wanted, only=kinds == at) for at, place in enumerate(PLACES)},
+        places={place: scale.gap(excused, wanted, only=kinds == at) for at, place in enumerate(PLACES)},
         batches=batches,
     )
 
@@ -183,7 +178,10 @@ class _Scale:
         shares = self.shares(got, wanted, slice(len(got)))
         if only is None:  # between batch sizes
             return self.worst(np.maximum(shares, _lost(got, wanted[: len(got)])), got, wanted, whose)
-        return self.worst(shares * only[:, None], got, wanted, whose, int(only.sum()))
+        shares *= only[:, None]
+        flipped = self.flags & (shares >= 1) & ((got < ABSTAIN_AT) != (wanted < ABSTAIN_AT))
+        shares[flipped] = flipped.sum() / only.sum()  # a flag has no near miss, so its measure is the share of rows
+        return self.worst(shares, got, wanted, whose, int(only.sum()))
 
     def worst(self, shares: Array, got: Array, wanted: Array, whose: str = "", of: int = 0) -> Gap:
         row, column = np.unravel_index(shares.argmax(), shares.shape)

@@ -5,7 +5,7 @@ Offline model is compared with offline model, since parity has tied the edge fil
 
 import ast
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 TRAINING_ROWS = 1024
 REGIME_ROWS = 512
 SEQUENCE_STEPS = 32
+PROGRESS_SECONDS = 20
 # With the fork server's own, these put any two strings in each order at least once, but for one pair in eight.
 OTHER_HASH_SEEDS = (1, 2, 3)
 
@@ -79,24 +80,33 @@ def rerun(case: Case, policy: "Policy") -> Runs:
             if policy.control:
                 control = pool.submit(rebuilt, shuffled, {})
             submitted = says(candidate)
-            differences = _differences(signature, submitted, again[0].result(), len(chosen))
+            differences = _differences(signature, submitted, _await(case, again[0]), len(chosen))
             if max(differences.values()) <= policy.tolerance and _orders_by_hash(candidate):
                 again += [pool.submit(rebuilt, table, {"PYTHONHASHSEED": str(seed)}) for seed in OTHER_HASH_SEEDS]
             for run in again[1:]:
-                other = _differences(signature, submitted, run.result(), len(chosen))
+                other = _differences(signature, submitted, _await(case, run), len(chosen))
                 differences = {subject: max(share, other[subject]) for subject, share in differences.items()}
             if not policy.control:
                 return Runs(differences, len(x), len(again))
             try:
-                moved = _control(signature, submitted, control.result(), training.sample.y[chosen], policy.tolerance)
+                moved = _control(
+                    signature, submitted, _await(case, control), training.sample.y[chosen], policy.tolerance
+                )
             except BadCandidate as error:
                 return Runs(differences, len(x), len(again), control_problem=error.message)
             return Runs(differences, len(x), len(again), moved)
 
 
+def _await(case: Case, run: Future[Tensors]) -> Tensors:
+    while wait([run], PROGRESS_SECONDS).not_done:
+        case.progress("reproducibility: the recipe is still running")
+    return run.result()
+
+
 def _columns(signature: Signature, roles: Tensors) -> dict[str, Array]:
     """What a controller acts on, by subject."""
-    prediction, columns = Prediction(roles), {}
+    prediction = Prediction(roles)
+    columns: Tensors = {}
     if prediction.probabilities is not None:
         columns[signature.output_names[0]] = prediction.probabilities
     for role, prefix in (("value", ""), ("sigma", "sigma of ")):

@@ -19,7 +19,8 @@ class Warmth(IntEnum):
     NUMPY = 0
     TORCH = 1
     TRAINING = 2
-    EXPORTER = 3
+    PROGRAMS = 3
+    EXPORTER = 4
 
 
 @dataclass(frozen=True)

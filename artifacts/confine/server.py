@@ -14,8 +14,15 @@ from interlock.artifacts.confine.job import Warmth
 
 MODULES = {
     Warmth.NUMPY: ["numpy", "numpy.random"],
-    Warmth.TORCH: ["torch", "torch.onnx", "safetensors.torch", "onnx", "interlock.artifacts.export.torch_export"],
-    Warmth.TRAINING: ["torch._dynamo", "torch.export.pt2_archive._package"],
+    Warmth.TORCH: [
+        "torch",
+        "torch.onnx._internal.torchscript_exporter.symbolic_opset18",
+        "safetensors.torch",
+        "onnx",
+        "interlock.artifacts.export.torch_export",
+    ],
+    Warmth.TRAINING: ["torch._dynamo"],
+    Warmth.PROGRAMS: ["torch.export.pt2_archive._package", "torch.export._trace", "torch._inductor.codecache"],
     Warmth.EXPORTER: ["onnxscript.optimizer", "torch.onnx._internal.exporter._compat"],
 }
 

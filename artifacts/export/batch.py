@@ -101,7 +101,7 @@ def _treats_rows_apart(
 
     def spares_batch(position: int) -> bool:
         given = node.input[position] if position < len(node.input) else ""
-        axes = numpy_helper.to_array(known[given]).ravel().tolist() if given in known else settings.get("axes")
+        axes = numpy_helper.to_array(known[given]).ravel().tolist() if given in known else settings.get("axes", [])
         return bool(axes) and all(axis % rank for axis in axes)
 
     if kind in _ELEMENTWISE:

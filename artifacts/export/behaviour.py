@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from onnx import ModelProto
 
 from interlock.artifacts.candidate import Candidate
 from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export import offline
 from interlock.artifacts.export.formats import identify
-from interlock.artifacts.export.graph import RuntimeCore, numeric, ports_of, read_onnx
+from interlock.artifacts.export.graph import RuntimeCore, read_onnx
 from interlock.artifacts.export.offline import Pass, Results
+from interlock.artifacts.export.reference import ReferenceCore
 from interlock.artifacts.export.rewrite import take_class_labels, uses_float64
 from interlock.artifacts.export.roles import assign
 from interlock.artifacts.export.scaling import Units
@@ -29,29 +26,6 @@ class Behaviour:
     passes: Sequence[Tensors | None]
     recurrent: bool
     float64: bool
-
-
-class ReferenceCore:
-    """ONNX's own evaluator, which is written in numpy and shares no code with ONNX Runtime."""
-
-    def __init__(self, model: ModelProto) -> None:
-        from onnx.reference import ReferenceEvaluator
-
-        self.ports = ports_of(model.graph)
-        self.names = [output.name for output in model.graph.output]
-        self.model, self.make = model, ReferenceEvaluator
-        self.evaluator: Any = None
-
-    def reset(self) -> None:
-        pass
-
-    def run(self, feeds: Tensors) -> Tensors:
-        try:
-            self.evaluator = self.evaluator or self.make(self.model)
-            with np.errstate(all="ignore"):
-                return numeric(dict(zip(self.names, self.evaluator.run(None, feeds), strict=True)))
-        except Exception as error:
-            raise BadCandidate("parity.no_reference", f"ONNX's reference evaluator failed: {error!s:.300}") from None
 
 
 def observe(
@@ -73,7 +47,7 @@ def observe(
         if (kind := identify(file)) == "onnx":
             graph = read_onnx(file)[0]
             labels = take_class_labels(graph)
-            core: Core = ReferenceCore(graph) if reference else RuntimeCore(graph)
+            core = ReferenceCore(graph) if reference else RuntimeCore(graph)
             results = _run(core, candidate, x, passes, slot, uses_float64(graph))
         else:
             results = offline.evaluate(candidate, file, kind, x, passes, slot, scratch, gate)

@@ -88,11 +88,11 @@ def refuse_unwritten_tail(path: Path, tensors: Sequence[tuple[int, int, bool]]) 
     missing = sum(max(0, end - max(start, written)) for start, end in spans) // 4
     if not missing:
         return
-    if written % 512 and any(end == written for _, end, _ in tensors) and min(spans)[0] < written:
+    if written % 512 and any(end == written for _, end, _ in tensors):
         return
     before = np.concatenate([content[start : min(end, written)] for start, end in spans])
     words = before[: len(before) // 4 * 4].view(np.uint32)
-    if missing * math.log((np.count_nonzero(words == 0) + 1) / (len(words) + 2)) < math.log(1e-4):
+    if not words.size or missing * math.log((np.count_nonzero(words == 0) + 1) / (len(words) + 2)) < math.log(1e-4):
         raise Incomplete(
             "export.cut_short",
             f"the last {len(content) - written} bytes of {path.name} are zeros where weights should be, as in a copy "

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from interlock.artifacts.confine.client import printable
@@ -34,9 +34,11 @@ def read_onnx(path: Path) -> tuple[ModelProto, bytes | None]:
         raise cut_short(path, "it does not parse as ONNX") from None
     if not model.HasField("graph") or not model.opset_import or not all(each.version for each in model.opset_import):
         raise cut_short(path, "it has no graph or no opset")
+    _count_nodes(model)
+    if not _names_are_text(model):
+        raise cut_short(path, "a name in it is not text")
     changed = _embed_external_data(model, path)
     if model.functions:
-        _count_nodes(model)
         try:
             model, changed = onnx.inliner.inline_local_functions(model), True
         except (RuntimeError, onnx.checker.ValidationError) as error:
@@ -181,6 +183,17 @@ def _subgraphs(node: NodeProto) -> list[GraphProto]:
     return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
 
 
+def _names_are_text(message: Message) -> bool:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    for field, value in message.ListFields():
+        items = [value] if isinstance(value, Message | str | bytes) else value
+        if field.type == field.TYPE_STRING and not all(isinstance(item, str) for item in items):
+            return False
+        if field.type == field.TYPE_MESSAGE and not all(map(_names_are_text, items)):
+            return False
+    return True
+
+
 def _count_nodes(model: ModelProto) -> None:
     """With functions expanded, since a few that call each other twice make a graph of any size."""
     bodies = {(function.domain, function.name): function.node for function in model.functions}
@@ -193,7 +206,6 @@ def _count_nodes(model: ModelProto) -> None:
 
 
 def _vet(model: ModelProto) -> None:
-    _count_nodes(model)
     for tensor in tensors(model):
         if tensor.data_type in FLOATS:
             try:

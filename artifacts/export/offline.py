@@ -126,7 +126,7 @@ def _ask(
         readable=[home],
         private=private_paths(slot),
     )
-    warmth = Warmth.TRAINING if kind == "pt2" else Warmth.TORCH
+    warmth = Warmth.PROGRAMS if kind == "pt2" else Warmth.TORCH
     client.run(job, warmth, gate, f"loading and running {file.name}")
     path = folder / "reply.json"
     try:

@@ -73,4 +73,6 @@ def _warmth(candidate: Candidate) -> Warmth:
     source = b"".join(path.read_bytes() for path in candidate.folder.rglob("*.py") if path.is_file())
     if b"torch" not in source:
         return Warmth.NUMPY
-    return Warmth.EXPORTER if b"dynamo=True" in source else Warmth.TRAINING
+    if b"onnx.export" in source and b"dynamo=False" not in source:
+        return Warmth.EXPORTER
+    return Warmth.PROGRAMS if b"torch.export" in source else Warmth.TRAINING

@@ -1,5 +1,7 @@
 """Changes to a graph that leave its inputs and outputs where they are."""
 
+from typing import Any
+
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
@@ -16,7 +18,8 @@ _WEIGHTS = {"Gemm": (0, 1), "MatMul": (0, 1), "Conv": (1,), "LSTM": (1, 2), "GRU
 def strip_metadata(model: ModelProto) -> None:
     """Exporters write paths and stack traces into the file, so that its bytes would not repeat."""
     for graph in graphs(model.graph):
-        for part in (model, graph, *graph.node, *graph.initializer, *graph.input, *graph.output, *graph.value_info):
+        parts: list[Any] = [model, graph, *graph.node, *graph.initializer]
+        for part in (*parts, *graph.input, *graph.output, *graph.value_info):
             part.ClearField("doc_string")
             part.ClearField("metadata_props")
 

@@ -37,7 +37,7 @@ def assign(sample: Tensors, manifest: Manifest, signature: Signature, labels: Se
     shown = ", ".join(f"{name} [batch, {width}]" for name, width in list(widths.items())[:12])
     try:
         if isinstance(manifest.outputs, dict):
-            roles = _named(manifest.outputs, widths)
+            roles = _named({str(role): names for role, names in manifest.outputs.items()}, widths)
         elif manifest.outputs:
             roles = _listed([role for role in manifest.outputs if role != "state"], widths, signature)
         else:

@@ -88,7 +88,8 @@ class TorchCore:
 
     def _arguments(self, manifest: Manifest, floats: Sequence[torch.Tensor]) -> list[Port]:
         if isinstance(self.module, torch.jit.ScriptModule):
-            listed = [(each.name, each.has_default_value()) for each in self.module.forward.schema.arguments[1:]]
+            schema = self.module._c._get_method("forward").schema
+            listed = [(each.name, each.has_default_value()) for each in schema.arguments[1:]]
         else:
             parameters = inspect.signature(self.module.forward).parameters.values()
             listed = [(p.name, p.default is not p.empty) for p in parameters if p.kind <= p.VAR_POSITIONAL]

@@ -55,7 +55,7 @@ class _Explicit(torch.nn.Module):
 
 
 def to_onnx(core: TorchCore, manifest: Manifest, x: Array, opset: int | None, path: Path) -> dict[str, Any]:
-    """Tries each way of exporting until one matches the model on `x`. Failing that, parity judges the first that ran."""
+    """Tries each way of exporting until one matches the model on `x`. If none does, the first that ran is kept."""
     if core.hidden and core.wiring.memories:
         raise BadCandidate("export.state", "the model takes state as an argument and keeps more in buffers; use one")
     wanted = drive(core, core.wiring, manifest, x)
@@ -97,7 +97,7 @@ def to_onnx(core: TorchCore, manifest: Manifest, x: Array, opset: int | None, pa
 
 
 def _ways(core: TorchCore, x: Array) -> Iterator[tuple[Way, int, bool]]:
-    """Each way, with the rows of its example and whether its batch is free. A trace takes a tenth of a capture's time."""
+    """Each way, with the rows of its example and whether its batch is free. A trace is the quicker by far."""
     simple = core.program is None or all(map(_is_traceable, core.program.graph.nodes))
     if not simple:
         yield _capture, core.wiring.batch or 1, False
@@ -171,7 +171,7 @@ def _explicit_script(core: TorchCore) -> Any:
 
     Freezing leaves the state as the only attributes, and each read of one becomes the value last stored.
     """
-    graph = torch._C._freeze_module(core.module._c)._get_method("forward").graph.copy()
+    graph: Any = torch._C._freeze_module(core.module._c)._get_method("forward").graph.copy()
     owner = next(graph.inputs())
     paths, current = {owner.unique(): ""}, {}
     graph.setInsertPoint(next(iter(graph.nodes())))

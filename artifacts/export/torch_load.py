@@ -1,6 +1,7 @@
 """Loads a PyTorch file, on the CPU and in eval mode. This runs foreign code, so only confined children import it."""
 
 import importlib
+import pickle
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -76,7 +77,7 @@ def _load_module(path: Path, kind: str, manifest: Manifest) -> torch.nn.Module:
     else:
         try:
             saved = torch.load(path, map_location="cpu", weights_only=False)
-        except EOFError:
+        except (EOFError, pickle.UnpicklingError):
             raise BadCandidate("export.missing_file", f"{path.name} is cut short; copy it again") from None
         except AttributeError as error:
             raise BadCandidate(

@@ -31,7 +31,8 @@ class Port:
 class Core(Protocol):
     """A model as its author wrote it."""
 
-    ports: Sequence[Port]
+    @property
+    def ports(self) -> Sequence[Port]: ...
 
     def run(self, feeds: Tensors) -> Tensors: ...
 

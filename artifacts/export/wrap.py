@@ -99,7 +99,8 @@ def wrap(members: Sequence[Member], units: Units, signature: Signature, single_r
 
 def interpret(results: Sequence[tuple[Roles, Tensors]], units: Units, signature: Signature) -> dict[str, Array]:
     """Each role, from members' raw outputs that were computed elsewhere."""
-    builder, feeds, readings = Builder(), {}, []
+    builder, readings = Builder(), []
+    feeds: Tensors = {}
     for number, (roles, outputs) in enumerate(results):
         tables = {name: builder.input(f"{number}/{name}", "batch", table.shape[1]) for name, table in outputs.items()}
         with np.errstate(over="ignore"):

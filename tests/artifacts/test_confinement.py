@@ -145,7 +145,8 @@ def test_no_server_can_be_reached(tmp_path):
         confined(tmp_path, source)
         for server, take in ((tcp, tcp.accept), (local, lambda: local.recv(1))):
             server.setblocking(False)
-            pytest.raises(BlockingIOError, take)
+            with pytest.raises(BlockingIOError):
+                take()
 
 
 def test_other_processes_cannot_be_signalled_or_limited(tmp_path):
@@ -220,7 +221,8 @@ def test_the_aarch64_filter_gives_the_same_answers():
         ("[subprocess.Popen(['sleep', '30']) for _ in range(200)]; time.sleep(30)", {}, "processes_limit"),
         ("[open(str(n), 'wb').write(bytes(1 << 20)) for n in range(40)]", {"disk": 16 << 20}, "disk_limit"),
         (
-            "import tempfile as t; k = [t.TemporaryFile() for _ in range(9)]; [f.truncate(4 << 20) for f in k]; time.sleep(30)",
+            "import tempfile; kept = [tempfile.TemporaryFile() for _ in range(9)]\n"
+            "[file.truncate(4 << 20) for file in kept]; time.sleep(30)",
             {"disk": 16 << 20},
             "disk_limit",
         ),

@@ -388,3 +388,20 @@ def test_the_go1_policy_is_freed_and_gives_the_same_rows(tmp_path, shared):
     assert model.predict(x).command == pytest.approx(
         np.vstack([session.run(None, {"obs": r[None]})[0] for r in x]), abs=1e-5
     )
+
+
+def test_batch_norm_at_an_old_opset_is_read_as_inference(bench):
+    body = "n = BatchNormalization<momentum=0.9>(x, k, k, k, k) y = MatMul(n, w)"
+    export = bench.faithful(bench.candidate({"m.onnx": graph(body, opset=11, w=W, k=[1.0] * 4)}))
+    assert export.model.predict(X).command == pytest.approx(X @ W, abs=1e-3)
+
+
+def test_a_name_that_is_not_text_is_refused(bench):
+    content = linear().SerializeToString().replace(b"MatMul", b"Mat\xfful")
+    assert "not text" in bench.refusal(bench.candidate({"m.onnx": content})).message
+
+
+def test_a_last_layer_of_zeros_is_not_taken_for_an_unfinished_copy(bench):
+    model = graph("p = MatMul(x, w) q = MatMul(x, unused) y = Add(p, q)", w=W, unused=np.zeros((4, 2)))
+    options = {"save_as_external_data": True, "location": "m.data", "size_threshold": 0}
+    assert said(bench.export(bench.candidate({"m.onnx": lambda path: onnx.save(model, path, **options)}))) == X @ W

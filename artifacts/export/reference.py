@@ -1,0 +1,45 @@
+"""ONNX's own evaluator, which is written in numpy and shares no code with ONNX Runtime."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from interlock.artifacts.errors import BadCandidate
+from interlock.artifacts.export.graph import numeric, ports_of
+from interlock.artifacts.export.wiring import Array, Tensors
+
+
+class ReferenceCore:
+    def __init__(self, model: ModelProto) -> None:
+        self.model, self.ports = model, ports_of(model.graph)
+        self.names = [output.name for output in model.graph.output]
+
+    @cached_property
+    def evaluator(self) -> Any:
+        from onnx.reference import ReferenceEvaluator
+        from onnx.reference.op_run import OpRun
+
+        class BatchNormalization(OpRun):
+            """Before opset 14 the evaluator takes a `momentum` to mean training, and exporters always write one."""
+
+            def _run(self, x: Array, *statistics: Array, epsilon: float = 1e-5, **_: Any) -> tuple[Array]:
+                scale, bias, mean, variance = (each.reshape(-1, *[1] * (x.ndim - 2)) for each in statistics)
+                return ((scale * (x - mean) / np.sqrt(variance + epsilon) + bias).astype(x.dtype),)
+
+        return ReferenceEvaluator(self.model, new_ops=[BatchNormalization])
+
+    def reset(self) -> None:
+        pass
+
+    def run(self, feeds: Tensors) -> Tensors:
+        try:
+            with np.errstate(all="ignore"):
+                return numeric(dict(zip(self.names, self.evaluator.run(None, feeds), strict=True)))
+        except Exception as error:
+            raise BadCandidate(
+                "parity.no_reference",
+                f"ONNX's reference evaluator cannot run this file ({error!s:.300}), so there is nothing to compare it "
+                "with; submit the PyTorch model as `model`, and this file as `edge`",
+            ) from None
