@@ -15,6 +15,8 @@ FOLDS, STRETCHES = 5, 25
 PENALTIES = (1e9, 1.0, 0.1, 0.01, 0.001)  # per row. The first leaves a constant
 WORTHWHILE = 0.005  # nats a row, for each step to a more flexible sigma
 ROUNDS = 15
+CAUTION = 0.05  # aims a 90% interval at 91.5%, since covering too little is the worse mistake
+MAX_DIRECT = 256  # past this many columns, only the hidden units are fitted
 LEVELS = np.array([0.5, 0.68, 0.8, 0.9, 0.95])
 
 
@@ -32,7 +34,8 @@ def fit_sigma(x: Floats, value: Floats, own: Floats | None, y: Floats) -> Sigma:
     mix = random.normal(0, z.shape[1] ** -0.5, (z.shape[1], HIDDEN))
     mix[:, ::2] = 2 * (np.arange(z.shape[1])[::-1, None] == np.arange(HIDDEN // 2) % z.shape[1])
     hidden = Affine.of(mix, random.normal(0, 1.5, HIDDEN))
-    features = np.column_stack([z, np.tanh(z @ mix + hidden.bias)])
+    skipped = z.shape[1] if z.shape[1] > MAX_DIRECT else 0
+    features = np.column_stack([z[:, skipped:], np.tanh(z @ mix + hidden.bias)])
     centre = features.mean(axis=0)
     design = np.column_stack([features - centre, np.ones(len(z))])
 
@@ -50,7 +53,7 @@ def fit_sigma(x: Floats, value: Floats, own: Floats | None, y: Floats) -> Sigma:
         mean=rounded(mean),
         scale=rounded(scale),
         hidden=hidden,
-        head=Affine.of(head[:-1], head[-1] + size - centre @ head[:-1]),
+        head=Affine.of(np.pad(head[:-1], ((skipped, 0), (0, 0))), head[-1] + size - centre @ head[:-1]),
         low=rounded(low),
         high=rounded(high),
         own=bool(choice),
@@ -90,10 +93,10 @@ def _covering_factor(ratios: Floats) -> float:
     """The sigma for these absolute errors whose central intervals come closest to covering what they claim."""
     widths = np.array([NormalDist().inv_cdf(0.5 + level / 2) for level in LEVELS])
     exact = np.quantile(ratios, LEVELS) / widths
-    factors = np.geomspace(exact.min(), exact.max(), 64)
+    factors = np.geomspace(exact.min(), 1.2 * exact.max(), 128)
     misses = np.searchsorted(np.sort(ratios), factors[:, None] * widths) / len(ratios) - LEVELS
-    # In standard errors, so that a miss in the tail counts for more than one in the centre.
-    return float(factors[(np.abs(misses) / np.sqrt(LEVELS * (1 - LEVELS))).max(axis=1).argmin()])
+    # In one row's standard deviations, so that a miss in the tail counts for more than one in the centre.
+    return float(factors[np.abs(misses / np.sqrt(LEVELS * (1 - LEVELS)) - CAUTION).max(axis=1).argmin()])
 
 
 def fit_temperature(prediction: Prediction, labels: Floats) -> float:

@@ -26,8 +26,7 @@ class Column:
 
     @property
     def vector(self) -> str:
-        """`obs` for `obs_3`."""
-        return re.sub(r"_\d+$", "", self.name)
+        return vector_of(self.name)
 
 
 @dataclass
@@ -45,6 +44,15 @@ class Draft:
     def unfilled(self) -> list[str]:
         columns = [column.name for column in (*self.inputs, *self.outputs) if not (column.bounds or column.classes)]
         return columns + [key for settings, _ in self.gates.values() for key in settings if settings[key] == FILL_IN]
+
+
+def vector_of(name: str) -> str:
+    """`obs` for `obs_3`."""
+    return re.sub(r"_\d+$", "", name)
+
+
+def is_vector(names: list[str]) -> bool:
+    return len(names) > 1 and names == [f"{vector_of(names[0])}_{index}" for index in range(len(names))]
 
 
 def covering(values: Floats, margin: float = 0.0) -> Interval:
@@ -119,7 +127,7 @@ def _outputs(columns: Sequence[Column]) -> list[str]:
     first = columns[0]
     if first.classes:
         return [f"  - {_flow({'name': first.name, 'classes': first.classes})}"]
-    if len(columns) > 1 and [each.name for each in columns] == [f"{first.vector}_{i}" for i in range(len(columns))]:
+    if is_vector([each.name for each in columns]):
         return [f"  - {_flow({'name': first.vector, 'count': len(columns), 'limits': first.bounds or FILL_IN})}"]
     return [
         f"  - {_flow({'name': each.name, 'limits': each.bounds or FILL_IN})}"

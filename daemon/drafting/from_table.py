@@ -5,6 +5,7 @@ import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.tables import BadTable, Kind, TableFile, column_names, table_format
 from interlock.artifacts.tables_source import folded, without_unit
 from interlock.controller.signature import LARGEST, Floats, Mask
-from interlock.daemon.drafting.draft import Column, Draft, covering
+from interlock.daemon.drafting.draft import Column, Draft, covering, is_vector, vector_of
 from interlock.daemon.drafting.split import TIERS, by_blocks, by_groups, least_gap
 from interlock.gates.statistics.blocks import Blocks
 
@@ -91,7 +92,7 @@ def draft_from_tables(name: str, request: Request) -> Draft:
         written[spelled[group]] = cells[group].filter(pa.array(usable))
     if classes:
         written[spelled[outputs[0]]] = pa.array(classes).take(values[outputs[0]].astype(np.int64))
-    suffix = "parquet" if table_format(request.tables[0]) == "parquet" else "csv"
+    suffix = table_format(request.tables[0]).replace("tsv", "csv")
     files = {
         f"data/{name}-{tier}.{suffix}": encoded(pa.table(written).filter(pa.array(tiers == index)), suffix)
         for index, tier in enumerate(TIERS)
@@ -121,7 +122,7 @@ def resolve(wanted: Sequence[str], names: Sequence[str], option: str) -> list[st
     for each in wanted:
         matches = [name for name in names if name == each]
         matches = matches or [name for name in names if folded(each) in (folded(name), folded(without_unit(name)))]
-        matches = matches or [name for name in names if folded(Column(name, (0, 0)).vector) == folded(each)]
+        matches = matches or [name for name in names if folded(vector_of(name)) == folded(each)]
         if not matches:
             raise BadConfig(f"{option}: there is no column {each!r}; the table has {', '.join(names[:40])}")
         found += matches
@@ -132,6 +133,8 @@ def encoded(table: pa.Table, suffix: str) -> bytes:
     file = io.BytesIO()
     if suffix == "parquet":
         pq.write_table(table, file)
+    elif suffix == "npz":
+        np.savez(file, **_arrays(table))
     else:
         header = io.StringIO()
         csv.writer(header, lineterminator="\n").writerow(table.column_names)
@@ -140,6 +143,17 @@ def encoded(table: pa.Table, suffix: str) -> bytes:
         quoting = "needed" if any(set(word) & set('",\r\n') for word in words) else "none"
         pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting))
     return file.getvalue()
+
+
+def _arrays(table: pa.Table) -> dict[str, Any]:
+    """`obs_0`, `obs_1`, ... go back to being `obs`."""
+    arrays: dict[str, Any] = {}
+    for vector, group in groupby(table.column_names, vector_of):
+        columns = {name: table[name].to_numpy() for name in group}
+        if is_vector(list(columns)) and vector not in table.column_names:
+            columns = {vector: np.column_stack(list(columns.values()))}
+        arrays |= {name: cells.astype(str) if cells.dtype.hasobject else cells for name, cells in columns.items()}
+    return arrays
 
 
 def _key(given: str | None, usual: Sequence[str], names: Sequence[str], free: Sequence[str], option: str) -> str | None:

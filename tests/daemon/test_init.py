@@ -112,6 +112,16 @@ def test_a_classifier_is_drafted_from_its_labels(init, tmp_path, labels, options
     assert classes[int(train.y[train.x.sum(axis=1).argmax(), 0])] == str(labels[0])
 
 
+def test_arrays_stay_arrays(init, tmp_path):
+    obs = np.random.default_rng(0).uniform(2, 8, (ROWS, 3))
+    np.savez(tmp_path / "log.npz", obs=obs, torque=obs[:, :2] ** 2, shot=[f"S{row // 50}" for row in range(ROWS)])
+    init("--data", "log.npz", "--outputs", "torque", *BOUNDS)
+    slot = drafted(tmp_path, "torque")
+    assert slot.signature.output_names == ("torque_0", "torque_1") and Dataset(slot).review() == []
+    with np.load(slot.data.train) as train:
+        assert (train["torque"] == train["obs"][:, :2] ** 2).all() and len(set(train["shot"])) == 18
+
+
 def test_a_second_slot_is_added_and_nothing_is_overwritten(init, tmp_path):
     init("--outputs", "power", columns=plant())
     keys = (tmp_path / "site/state/keys/signing.json").read_bytes()
