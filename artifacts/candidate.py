@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from interlock.artifacts.archive import is_archive, is_clutter, unpack
+from interlock.artifacts.edge_policy import MAX_MODEL_BYTES
 from interlock.artifacts.errors import BadCandidate, BadConfig, Incomplete
 from interlock.artifacts.yamlfile import AnyCase, BadKey, Document, Interval, Schema, listed
 
@@ -152,6 +153,7 @@ def open_candidate(path: Path, scratch: Path) -> Candidate:
     elif not path.is_dir():
         (folder := scratch / "lone").mkdir()
         for file in (path, *(path.parent.glob("*.onnx.data") if path.suffix.lower() == ".onnx" else ())):
+            check_size(file)
             shutil.copyfile(file, folder / file.name)  # a child is given a folder, and no neighbours with it
         return Candidate(folder, Manifest.model_construct(model=(path.name,)))
     entries = [entry for entry in path.iterdir() if not is_clutter(entry.name)]
@@ -173,6 +175,11 @@ def open_candidate(path: Path, scratch: Path) -> Candidate:
             hint = f"; there is {alike[0]}, and letter case matters" if alike else ""
             raise Incomplete("export.missing_file", f"{MANIFEST} names {name} in `{key}`, and it is not there{hint}")
     return candidate
+
+
+def check_size(path: Path) -> None:
+    if (size := path.stat().st_size) > MAX_MODEL_BYTES:
+        raise BadCandidate("export.too_large", f"{path.name} has {size >> 20} MiB; a model file may have 1 GiB")
 
 
 def _read_manifest(path: Path) -> Manifest:

@@ -47,7 +47,9 @@ class _Server:
     @staticmethod
     def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        added = [Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
         environment = {
+            "PYTHONPATH": ":".join(str(entry) for entry in added if landlock.holds_packages(entry)),
             "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
             "LANG": "C.UTF-8",
             "USER": "candidate",
@@ -164,6 +166,8 @@ def _ending(outcome: Outcome, job: Job) -> str:
     message += f": {printable(' '.join(said))}" if said else ""
     if "MemoryError" in message or "allocate" in message:
         return f"{message} (it may use {job.memory >> 20} MiB of memory)"
+    if "ModuleNotFoundError" in message:
+        return f"{message} (it can import only its own files and what is installed beside Interlock)"
     if "Permission" in message or "not permitted" in message or "name resolution" in message:
         return f"{message} (it runs confined: no network, and no files but its own folder and the training table)"
     return message

@@ -83,12 +83,28 @@ def _installation() -> Iterator[tuple[Path, int]]:
     yield from ((Path(tree), _READ) for tree in trees)
     for folder in {Path(sys.base_prefix, "lib"), Path(sys.prefix, "lib"), Path("/lib"), Path("/usr/lib")}:
         yield from ((library, _READ) for library in folder.glob("*.so*") if library.is_file())
-    # In an editable install these are folders of the checkout, so only their source files are opened up.
-    for package in ("artifacts", "controller", "examples", "gates"):
-        spec = find_spec(f"interlock.{package}")
-        for location in (spec and spec.submodule_search_locations) or ():
-            yield Path(location), _READ_DIR
-            yield from ((source, _READ) for source in Path(location).rglob("*.py") if not source.is_symlink())
+    for entry in (Path(entry) for entry in sys.path if Path(entry).is_absolute() and entry not in trees):
+        if holds_packages(entry):  # a layered environment, added by a .pth file
+            yield entry, _READ
+        elif entry.is_dir():
+            yield from _sources(entry, entry.glob("*.py"))
+            for package in entry.glob("*/__init__.py"):
+                yield from _sources(entry, package.parent.rglob("*.py"))
+    for name in ("artifacts", "controller", "examples", "gates"):
+        spec = find_spec(f"interlock.{name}")
+        for location in map(Path, (spec and spec.submodule_search_locations) or ()):
+            yield from _sources(location, location.rglob("*.py"))
+
+
+def holds_packages(folder: Path) -> bool:
+    """Packages are installed here. Any other folder on the path is somebody's checkout."""
+    return any(folder.glob("*.dist-info/RECORD"))
+
+
+def _sources(folder: Path, files: Iterable[Path]) -> Iterator[tuple[Path, int]]:
+    """A checkout may hold a site, so only its source files are opened up."""
+    yield folder, _READ_DIR
+    yield from ((file, _READ) for file in files if not file.is_symlink())
 
 
 def _without(path: Path, hidden: Collection[Path], above: Collection[Path]) -> Iterator[Path]:

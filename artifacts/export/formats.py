@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from interlock.artifacts.archive import MAX_BYTES as MAX_UNPACKED
-from interlock.artifacts.edge_policy import MAX_MODEL_BYTES
+from interlock.artifacts.candidate import check_size
 from interlock.artifacts.errors import BadCandidate, Incomplete
 
 Format = Literal["onnx", "pt2", "torchscript", "pickle", "safetensors"]
@@ -41,8 +41,7 @@ def identify(path: Path) -> Format:
         raise BadCandidate("export.format", f"{path.name} is a folder, not a model file or an MLflow model")
     if not path.exists():
         raise Incomplete("export.missing_file", f"{path.name} is not there")
-    if (size := path.stat().st_size) > MAX_MODEL_BYTES:
-        raise BadCandidate("export.too_large", f"{path.name} has {size >> 20} MiB; a model file may have 1 GiB")
+    check_size(path)
     with path.open("rb") as file:
         head = file.read(512)
     if not head:

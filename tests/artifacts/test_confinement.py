@@ -3,11 +3,13 @@
 import errno
 import os
 import signal
+import site
 import socket
 import subprocess
 import sys
 import textwrap
 import time
+import venv
 from pathlib import Path
 
 import pytest
@@ -108,6 +110,18 @@ def test_only_source_files_of_the_checkout_can_be_read(tmp_path):
     if "site-packages" in client.__file__:
         pytest.skip("this is not an editable install")
     confined(tmp_path, source)
+
+
+def test_a_layered_environment_works_and_a_checkout_on_its_path_shows_only_source(tmp_path):
+    venv.create(home := tmp_path / "venv", symlinks=True)
+    (library := tmp_path / "checkout/plantlib").mkdir(parents=True)
+    (library / "__init__.py").touch()
+    (library / "holdout.csv").touch()
+    layers = [f"import site; site.addsitedir({folder!r})" for folder in site.getsitepackages()]
+    (next(home.glob("lib/*/site-packages")) / "layers.pth").write_text("\n".join([*layers, str(library.parent)]))
+    job = job_for(tmp_path, f"import plantlib, iniconfig; refused(open, '{library}/holdout.csv')")
+    code = f"from interlock.artifacts.confine.client import *; run({job!r}, Warmth.NUMPY, 'export', 'the job')"
+    subprocess.run([home / "bin/python", "-c", code], check=True)
 
 
 def test_nothing_outside_can_be_changed(tmp_path, secret):

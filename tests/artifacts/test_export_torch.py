@@ -47,6 +47,7 @@ def test_each_format_exports_to_bytes_that_repeat(bench, name, save):
     assert b"site-packages" not in export.model.onnx
 
 
+@pytest.mark.slow
 def test_torch_never_loads_in_the_calling_process(bench):
     code = (
         "import sys; from pathlib import Path; from interlock.gates.policy import load_slot\n"
