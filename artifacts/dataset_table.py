@@ -1,6 +1,8 @@
 """A table's usable rows. They are kept in an unnamed temporary file once they outgrow memory's share."""
 
 import hashlib
+import io
+import os
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,27 +16,46 @@ from numpy.typing import DTypeLike, NDArray
 from interlock.controller.signature import Floats, Mask
 
 CHUNK_CELLS = 1 << 19
-IN_MEMORY_BYTES = 16 << 20
+IN_MEMORY_BYTES = 64 << 20
 SAMPLE_ROWS = 50_000
 
 
 class Spool:
-    """An array that grows by rows and is read in slices."""
+    """An array that grows by rows and is read in slices. The first rows stay in memory, and the rest go to a file."""
 
     def __init__(self, dtype: DTypeLike, width: int) -> None:
         self.dtype, self.width, self.rows = np.dtype(dtype), width, 0
-        self.file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+        self.row_bytes = self.dtype.itemsize * width
+        self.head = np.empty((0, width), self.dtype)
+
+    @cached_property
+    def tail(self) -> io.BufferedRandom:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
     def append(self, rows: NDArray[Any]) -> None:
-        self.file.seek(0, 2)
-        self.file.write(np.ascontiguousarray(rows, self.dtype).reshape(-1).view(np.uint8).data)
+        rows, room = rows.reshape(len(rows), self.width), IN_MEMORY_BYTES // max(self.row_bytes, 1)
+        if len(self.head) < min(self.rows + len(rows), room):
+            head, self.head = self.head, np.empty((room if self.rows else min(len(rows), room), self.width), self.dtype)
+            self.head[: self.rows] = head
+        kept = min(len(rows), max(len(self.head) - self.rows, 0))
+        self.head[self.rows : self.rows + kept] = rows[:kept]
+        if kept < len(rows):
+            self.tail.seek(0, os.SEEK_END)
+            self.tail.write(rows[kept:].tobytes())
         self.rows += len(rows)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        rows = np.empty((min(self.rows, self.rows if stop is None else stop) - start, self.width), self.dtype)
-        self.file.seek(start * self.width * self.dtype.itemsize)
-        self.file.readinto(rows.reshape(-1).view(np.uint8).data)
+        """Read-only."""
+        stop = self.rows if stop is None else min(stop, self.rows)
+        rows = self.head[start:stop]
+        if stop > len(self.head):
+            head, rows = rows, np.empty((stop - start, self.width), self.dtype)
+            rows[: len(head)] = head
+            self.tail.seek(max(start - len(self.head), 0) * self.row_bytes)
+            self.tail.readinto(rows[len(head) :].reshape(-1).view(np.uint8).data)
+        rows.flags.writeable = False
         return rows
 
 
@@ -125,11 +146,11 @@ class Table:
 
     @cached_property
     def x(self) -> NDArray[np.float32]:
-        return self._spools["x"].read()
+        return self._spools["x"].read().copy()
 
     @cached_property
     def y(self) -> NDArray[np.float32]:
-        return self._spools["y"].read()
+        return self._spools["y"].read().copy()
 
     @cached_property
     def groups(self) -> NDArray[np.float64] | None:
@@ -164,7 +185,7 @@ class Table:
     def sample(self) -> Rows:
         """All the rows of a small table; of a large one, a seeded choice of SAMPLE_ROWS, in order."""
         if len(self) <= SAMPLE_ROWS:
-            return self.rows()
+            return Rows.joined([self.rows()])
         random, picked = np.random.default_rng(0), []
         for rows, _ in self.chunks():
             count = round(len(rows) * SAMPLE_ROWS / len(self))

@@ -172,6 +172,8 @@ def _is_numeric(kind: pa.DataType) -> bool:
 def _doubles(array: pa.Array, blank: str | None = None) -> Doubles:
     if blank is not None:
         array = pc.if_else(pc.equal(array, ""), blank, array)
+    if pa.types.is_floating(array.type):
+        return np.asarray(array.to_numpy(zero_copy_only=False), np.float64)
     return np.asarray(array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 

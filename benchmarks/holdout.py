@@ -1,7 +1,8 @@
 """The accuracy, calibration and abstention gates on a large simulated holdout, against a floor in the same run.
 
 The floor reads the table with pyarrow and runs candidate and incumbent on ONNX Runtime, and computes nothing else.
-Each side runs in a fresh process on one thread; the time is CPU time after imports, and the best of the repeats.
+Each side runs in a fresh process on one thread, warmed on a small table as a worker would be. Times are CPU time, and
+the best of the repeats.
 
     python benchmarks/holdout.py [--rows 1000000] [--format parquet|csv] [--repeats 3]
 """
@@ -19,7 +20,6 @@ import onnx
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
-import scipy.special  # noqa: F401
 
 from interlock.artifacts.dataset import Dataset
 from interlock.controller.binding import Binding
@@ -85,7 +85,9 @@ def gates(path: Path, models: list[Model]) -> None:
 
 def timed(job: Callable[[Path, list[Model]], None], path: Path) -> tuple[float, int]:
     pa.set_cpu_count(1)
-    models, started = [network(0.0), network(NOISE / 2)], time.process_time()
+    models = [network(0.0), network(NOISE / 2)]
+    job(path.with_stem("warm"), models)
+    started = time.process_time()
     job(path, models)
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return time.process_time() - started, int(peak) // 1024
@@ -101,6 +103,7 @@ def main() -> None:
         path = Path(folder) / f"holdout.{options.format}"
         write_table(path, options.rows, 1)
         write_table(path.with_stem("train"), 20_000, 2)
+        write_table(path.with_stem("warm"), 2_000, 3)
         runs = [[pool.apply(timed, (job, path)) for job in (floor, gates)] for _ in range(options.repeats)]
     (bare, bare_mb), (ours, ours_mb) = (min(each) for each in zip(*runs, strict=True))
     print(

@@ -16,7 +16,7 @@ from interlock.gates.case import Case
 from interlock.gates.holdout import GUARD, HoldoutPolicy, holdout_of, obstacles, per_output, scored, scored_sample
 from interlock.gates.looks import predictions
 from interlock.gates.result import Check, Findings
-from interlock.gates.statistics.blocks import CELLS, Blocks, Estimate, sum_by_cell
+from interlock.gates.statistics.blocks import CELLS, Blocks, Estimate, count_by_cell, sum_by_cell
 from interlock.gates.statistics.proportion import trials_needed, wilson, z_score
 
 DISTANCES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # of the curve in the report
@@ -196,7 +196,7 @@ def _stays_useful(case: Case, policy: Policy, abstention: Abstention) -> tuple[l
         table, sums = holdout_of(case), np.zeros((2, CELLS))
         for chunk in scored(case):
             sums[0] += sum_by_cell(chunk.cells, abstention.abstains(chunk.predictions[0]))
-            sums[1] += np.bincount(chunk.cells, minlength=CELLS)
+            sums[1] += count_by_cell(chunk.cells)
         sample = scored_sample(case)
         x, abstains, units = sample.rows.x, abstention.abstains(sample.predictions[0]), sample.cells
         blocks = Blocks.of(sums[0], sums[1], table.grouped)

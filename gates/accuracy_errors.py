@@ -10,7 +10,7 @@ from interlock.artifacts.dataset_table import Rows
 from interlock.controller.signature import Floats, Mask, Signature
 from interlock.gates.case import Case
 from interlock.gates.holdout import holdout_of, scored, scored_sample
-from interlock.gates.statistics.blocks import CELLS, Blocks, Doubles, Estimate, sum_by_cell
+from interlock.gates.statistics.blocks import CELLS, Blocks, Doubles, Estimate, count_by_cell, sum_by_cell
 
 CANDIDATE, TRIVIAL, FIRST_BASELINE = 0, 1, 2
 BANDS = 4
@@ -77,7 +77,7 @@ def measure(case: Case, slices: Sequence[str], copied: Sequence[int | None]) -> 
     sums = np.zeros((1 + len(slices), CELLS, FIRST_BASELINE + len(case.baselines), len(signature.outputs)))
     counts, not_finite = np.zeros((1 + len(slices), CELLS)), 0
     for chunk in scored(case, baselines=True):
-        trivial = np.tile(constant, (len(chunk.rows), 1))
+        trivial = np.full(chunk.rows.y.shape, constant)
         for output, column in enumerate(copied):
             if column is not None:
                 trivial[:, output] = chunk.rows.x[:, column]
@@ -92,7 +92,7 @@ def measure(case: Case, slices: Sequence[str], copied: Sequence[int | None]) -> 
             for index, member in enumerate(members):
                 sums[index, :, predictor] += sum_by_cell(chunk.cells[member], losses[member])
         for index, member in enumerate(members):
-            counts[index] += np.bincount(chunk.cells[member], minlength=CELLS)
+            counts[index] += count_by_cell(chunk.cells[member])
     sums = np.maximum(sums, counts[:, :, None, None] * floor)
     whole, *parts = (Losses(*each, table.grouped, classifier) for each in zip(sums, counts, strict=True))
     return Measured(whole, parts, spread, not_finite)

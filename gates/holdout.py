@@ -67,11 +67,14 @@ def census(case: Case) -> Census:
     if table not in _censuses or _censuses[table][0] != key:
         rows = groups = sequences = last = 0
         for chunk, starts in table.chunks():
-            inside = np.ones(len(chunk), np.bool_) if _all_inside(case, chunk) else regime.contains(chunk.x)
-            ordinals = (sequences + np.cumsum(starts))[inside]
-            rows, sequences = rows + len(ordinals), sequences + int(starts.sum())
-            groups += int(np.count_nonzero(np.diff(ordinals, prepend=last)))
-            last = int(ordinals.max(initial=last))
+            cells = regime.within(chunk.x)
+            inside = np.ones(len(chunk), np.bool_) if cells.all() else cells.all(axis=1)
+            rows += int(np.count_nonzero(inside))
+            if table.grouped:
+                ordinals = (sequences + np.cumsum(starts))[inside]
+                sequences += int(np.count_nonzero(starts))
+                groups += int(np.count_nonzero(np.diff(ordinals, prepend=last)))
+                last = int(ordinals.max(initial=last))
         sample = table.sample[regime.contains(table.sample.x)]
         hashes = np.sort(sample.hashes)
         repeats = int((hashes[1:] == hashes[:-1]).sum())
@@ -149,10 +152,6 @@ def scored_sample(case: Case, size: int = 30_000) -> Scored:
     tensors = {role: np.concatenate([part.predictions[0].tensors[role] for part in parts]) for role in roles}
     cells = np.concatenate([part.cells for part in parts])
     return Scored(Rows.joined([part.rows for part in parts]), cells, [Prediction(tensors)])
-
-
-def _all_inside(case: Case, rows: Rows) -> bool:
-    return bool(case.signature.regime.within(rows.x).all())
 
 
 def _baseline_look(case: Case, role: str, model: "Model", table: Table) -> Iterator[Prediction]:

@@ -41,16 +41,21 @@ class Estimate:
 
 def cells_of(units: NDArray[np.integer[Any]], count: int) -> Cells:
     """The cell of each row, from its place among `count` rows, or its group's among `count` groups."""
-    return units.astype(np.intp) * CELLS // count
+    return units.astype(np.intp, copy=False) * CELLS // count
 
 
 def sum_by_cell(cells: Cells, values: NDArray[Any]) -> Doubles:
     """`[CELLS, ...]` sums of `values`, whose first axis is the rows. `cells` never falls."""
     sums = np.zeros((CELLS, *values.shape[1:]))
     if len(cells):
-        firsts = np.flatnonzero(np.diff(cells, prepend=-1))
-        sums[cells[firsts]] = np.add.reduceat(values, firsts, axis=0, dtype=np.float64)
+        filled = np.flatnonzero(count_by_cell(cells))
+        sums[filled] = np.add.reduceat(values, np.searchsorted(cells, filled), axis=0, dtype=np.float64)
     return sums
+
+
+def count_by_cell(cells: Cells) -> Cells:
+    """`cells` never falls."""
+    return np.diff(np.searchsorted(cells, np.arange(CELLS + 1)))
 
 
 @dataclass(frozen=True)
