@@ -16,7 +16,7 @@ from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, TargetFile, Tar
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.keys import Keys
-from interlock.controller.durable import PARTIAL_PREFIX, write_atomically
+from interlock.controller.durable import PARTIAL_PREFIX, sync_folder, write_atomically
 from interlock.controller.release import RELEASE_FILE, Refused, Release
 
 LIFETIME = 7 * 86400
@@ -171,3 +171,5 @@ def _target_path(repository: Path, target: TargetFile) -> Path:
 def _ensure(path: Path, content: bytes) -> None:
     if not (path.exists() and path.read_bytes() == content):
         write_atomically(path, content)
+    else:
+        sync_folder(path.parent)  # the attempt that wrote it may have failed just there

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.controller.durable import PARTIAL_PREFIX, make_folder, partial_path, sync_folder, write_atomically
+from interlock.controller.reserve import out_of_room
 
 FORMAT = 1
 
@@ -47,8 +48,23 @@ class Store:
         return self.folder / digest[:2] / digest
 
     def put(self, source: bytes | IO[bytes]) -> str:
-        """Putting a file again also mends a damaged copy."""
+        """Putting a file again mends a damaged copy, and needs no room if the copy is sound."""
         stream = io.BytesIO(source) if isinstance(source, bytes) else source
+        start = stream.tell()
+        try:
+            return self._copy(stream)
+        except OSError as error:
+            if not out_of_room(error):
+                raise
+            stream.seek(start)
+            digest = hashlib.sha256()
+            while chunk := stream.read(1 << 20):
+                digest.update(chunk)
+            if self.problem(digest.hexdigest()):
+                raise
+            return self._keep(self.path(digest.hexdigest()))
+
+    def _copy(self, stream: IO[bytes]) -> str:
         digest = hashlib.sha256()
         with partial_path(self.folder) as partial, partial.open("xb") as file:
             while chunk := stream.read(1 << 20):
@@ -61,8 +77,10 @@ class Store:
                 os.fsync(file.fileno())
                 make_folder(target.parent)
                 partial.replace(target)
-            else:
-                os.utime(target)  # retention spares what was put lately, as a record may be about to name it
+        return self._keep(target)
+
+    def _keep(self, target: Path) -> str:
+        os.utime(target)  # retention spares what was put lately, as a record may be about to name it
         sync_folder(target.parent)
         return target.name
 

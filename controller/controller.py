@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from interlock.controller.config import Config
-from interlock.controller.installed import Installed, Stamp
+from interlock.controller.installed import Installed, Stamp, Unsaved
 from interlock.controller.loop import Decision, Lane, Loop
 from interlock.controller.outbox import Outbox
 from interlock.controller.puller import Puller
@@ -41,7 +41,8 @@ class Controller:
         self.reset = self._loop.reset
 
         self._installed: Installed | None = None
-        self._stamp: Stamp = None
+        self._seen: tuple[Stamp, Installed | None] = (None, None)
+        self._unsaved: tuple[Stamp, Installed | None] = (None, None)  # what stands in for `current` at that stamp
         self._pending: Lane | None = None
         self._retired: Lane | None = None
         self._errors = dict.fromkeys(("load", "pull", "report", "traffic"), "")
@@ -161,7 +162,11 @@ class Controller:
                 log.warning("%s", error, exc_info=bug)
 
     def _pull(self) -> str:
-        self._puller.pull()
+        try:
+            self._puller.pull()
+        except Unsaved as error:
+            self._unsaved = (error.stamp, error.installed)
+            return f"{error}; it is in force until this process ends"
         return ""
 
     def _report(self) -> str:
@@ -172,8 +177,9 @@ class Controller:
         with self._following:
             if self._loop.lane is self._loop.offered:
                 self._retired = None
-            stamp = self._puller.shelf.stamp()
-            if stamp == self._stamp or (installed := self._puller.shelf.read()) is None:
+            stamp, unsaved = self._puller.shelf.stamp(), self._unsaved
+            seen = unsaved if unsaved[0] == stamp else (stamp, None)
+            if seen == self._seen or (installed := seen[1] or self._puller.shelf.read()) is None:
                 return None
             release, running = installed.release, self._loop.offered
             lane, error = self._build(release, installed.model)
@@ -187,7 +193,7 @@ class Controller:
             with self._switching:
                 if self._loop.offered is not running:  # activate() came in between, so look again
                     return None
-                self._stamp, self._installed, self._pending = stamp, installed, pending
+                self._seen, self._installed, self._pending = seen, installed, pending
                 self._offer(lane)
             if installed.problem:
                 log.warning("%s", installed.problem)

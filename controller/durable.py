@@ -18,11 +18,16 @@ def sync_folder(folder: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """Makes `folder` and its missing parents, durably."""
+    """Makes `folder` and its missing parents, durably. One that cannot be synced goes, or a retry would trust it."""
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
+        try:
+            sync_folder(folder.parent)
+        except OSError:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+            raise
 
 
 @contextlib.contextmanager

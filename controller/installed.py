@@ -18,9 +18,11 @@ from typing import Any
 from interlock.controller.durable import make_folder, partial_path, sync_folder, write_atomically
 from interlock.controller.manifest import describe_gate, gate_for
 from interlock.controller.release import FORMAT, MODEL_FILES, Entry, Refused, Release, sha256
+from interlock.controller.reserve import Reserve
 
 MANIFEST_FILE = "manifest.json"
 KEPT_MODELS = 3
+RESERVE_BYTES = 1 << 20
 
 Stamp = tuple[int, int] | None
 
@@ -55,6 +57,14 @@ class Installed:
         return fits and entry.id not in release.withdrawn and entry.identity not in self.held
 
 
+class Unsaved(OSError):
+    """`installed` should be in force, and `current` could not be switched to it. It is still at `stamp`."""
+
+    def __init__(self, installed: Installed, stamp: Stamp, cause: OSError) -> None:
+        super().__init__(f"release {installed.release.serial} is not on the disk: {cause.strerror or cause}")
+        self.installed, self.stamp = installed, stamp
+
+
 class Shelf:
     """The files beside controller.yaml."""
 
@@ -62,6 +72,7 @@ class Shelf:
         self.current = folder / "current"
         self._versions = folder / "installed"
         self._files = folder / "models"
+        self.reserve = Reserve(folder, RESERVE_BYTES)
 
     def stamp(self) -> Stamp:
         """Changes whenever `current` does."""
@@ -100,28 +111,54 @@ class Shelf:
         files = zip(MODEL_FILES, entry.files, strict=True) if entry else ()
         return all(_sound(self.current / name, digest) is not None for name, digest in files)
 
+    def store(self, model: Entry) -> None:
+        """Puts a model's files on the shelf, where they are not yet in use. Raises OSError."""
+        with locked(self._versions):
+            self._store(model)
+
     def commit(self, installed: Installed, since: Stamp) -> Stamp:
         """Switches `current` and gives the new stamp, or None if another process came first. The model has bytes."""
         with locked(self._versions):
             if self.stamp() != since:
                 return None
-            folder = self._versions / f"{installed.release.serial}-{secrets.token_hex(4)}"
+            before = self.current.resolve().name
+            folder = self.reserve.urgently(lambda: self._switch(installed))
+            with contextlib.suppress(OSError):  # the next commit clears up
+                self._prune(installed, {folder.name, before})
+            return self.stamp()
+
+    def discard(self, model: Entry) -> None:
+        """Makes a model impossible to load. It needs no room, so it is what is left when `current` cannot switch."""
+        for path in (self._files / model.files[0], self.current / MODEL_FILES[0]):
+            with contextlib.suppress(OSError):
+                if _sound(path, model.files[0]) is not None:
+                    path.unlink()
+                    sync_folder(path.parent)
+
+    def _store(self, model: Entry) -> None:
+        for digest, content in zip(model.files, model.content, strict=True):
+            if _sound(self._files / digest, digest) is None:
+                write_atomically(self._files / digest, content)
+
+    def _switch(self, installed: Installed) -> Path:
+        folder = self._versions / f"{installed.release.serial}-{secrets.token_hex(4)}"
+        try:
             make_folder(folder)
             if model := installed.model:
-                for name, digest, content in zip(MODEL_FILES, model.files, model.content, strict=True):
-                    if _sound(self._files / digest, digest) is None:
-                        write_atomically(self._files / digest, content)
+                self._store(model)
+                for name, digest in zip(MODEL_FILES, model.files, strict=True):
                     os.link(self._files / digest, folder / name)
             write_atomically(folder / MANIFEST_FILE, json.dumps(_manifest(installed), allow_nan=False).encode())
             if self.current.is_dir() and not self.current.is_symlink():  # the folder was copied without its links
                 self.current.rename(self._versions / f"copy-{secrets.token_hex(4)}")
-            before = self.current.resolve().name
             with partial_path(self._versions) as link:
                 link.symlink_to(folder.relative_to(self.current.parent))
                 link.replace(self.current)
-            sync_folder(self.current.parent)
-            self._prune(installed, {folder.name, before})
-            return self.stamp()
+        finally:
+            if self.current.resolve().name != folder.name:
+                shutil.rmtree(folder, ignore_errors=True)
+        sync_folder(self.current.parent)
+        return folder
 
     def _prune(self, installed: Installed, folders: set[str]) -> None:
         """The folder before this one stays, for a reader that has just followed the link."""

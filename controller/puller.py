@@ -12,7 +12,7 @@ from tuf.api.exceptions import DownloadError
 
 from interlock.controller.config import Config
 from interlock.controller.engine import Engine
-from interlock.controller.installed import KEPT_MODELS, Installed, Shelf, Stamp, locked
+from interlock.controller.installed import KEPT_MODELS, Installed, Shelf, Stamp, Unsaved, locked
 from interlock.controller.link import Link
 from interlock.controller.manifest import gate_for
 from interlock.controller.release import Entry, Refused, Release
@@ -38,8 +38,10 @@ class Puller:
         """Raises Refused or Unreachable, and changes nothing, if no release can be believed.
 
         A release that is believed always gives its limits. If its model cannot be used, the result has a `problem`.
+        Raises Unsaved if the disk takes nothing at all.
         """
         with locked(self._trust.folder):
+            self.shelf.reserve.fill()
             offer = self._trust.refresh()
             if self._settled and self._settled[:2] == (offer, self.shelf.stamp()) and not self._settled[2].problem:
                 return self._settled[2]
@@ -134,8 +136,14 @@ class Puller:
             after = self._choose(start(before), offer)
             if after == before and self.shelf.intact(after.model):
                 return stamp, after
-            if committed := self.shelf.commit(after, stamp):
-                return committed, after
+            try:
+                if committed := self.shelf.commit(after, stamp):
+                    return committed, after
+            except OSError as error:
+                old = before and before.model
+                if offer and old and old != after.model and (not after.model or old.id in after.release.withdrawn):
+                    self.shelf.discard(old)
+                raise Unsaved(after, stamp, error) from error
 
     def _choose(self, installed: Installed, offer: Offer | None) -> Installed:
         """The first model that passes: the canary, the release's own, then those that ran here before."""
@@ -169,6 +177,10 @@ class Puller:
             engine = self.load(entry, release)
             if entry.max_latency is not None and not timed:
                 latency = check_latency(engine, json.loads(entry.content[1]), entry.max_latency)
+            try:
+                self.shelf.store(entry)
+            except OSError as error:
+                raise Refused(f"it cannot be stored on this machine: {error.strerror}") from None
         except Refused as error:
             recent = {key: failure for key, failure in self._failures.items() if key[-1] == release.serial}
             self._failures = recent | {test: (time.monotonic(), str(error))}

@@ -1,12 +1,15 @@
 """Decides which release to believe, by the TUF client workflow.
 
 python-tuf works on a scratch copy of the trusted metadata. The copy is kept only once it has proved to be this slot's,
-or another slot's higher version numbers would lock this one's out.
+or another slot's higher version numbers would lock this one's out. A disk that cannot be written must not keep out a
+rollback, so the scratch copy is in memory, and so is what is trusted until the disk takes it.
 """
 
+import contextlib
 import json
-import shutil
-from collections.abc import Callable, Iterator
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,6 +25,8 @@ from interlock.controller.link import Link
 from interlock.controller.release import RELEASE_FILE, Refused, Release
 
 CLOCK_SLACK = 86400  # more than any mistake of time zone
+_MEMORY = "/dev/shm"
+_ROLES = ("targets.json", "snapshot.json", "timestamp.json")
 
 
 class Unreachable(Exception):
@@ -61,6 +66,7 @@ class Trust:
             raise BadControllerConfig(f"{config.root} is not a trust root; `interlock enroll` writes it") from None
         self.folder = config.folder / "trust"
         self._offer: Offer | None = None
+        self._unsaved: dict[str, tuple[bytes | None, bytes]] = {}  # by name: what the disk has, and what it should
 
     def refresh(self) -> Offer:
         """While nothing changes this is one request, and gives the same object. Raises Refused or Unreachable."""
@@ -76,6 +82,8 @@ class Trust:
             raise Unreachable(f"{error}{self._clock_note()}") from None
         except exceptions.RepositoryError as error:
             raise Refused(self._explain(error)) from None
+        finally:
+            self._save()
         self._check_clock(offer.targets)
         return offer
 
@@ -98,24 +106,25 @@ class Trust:
         return content
 
     def _verify(self, timestamp: bytes) -> Offer:
-        scratch = self.folder / "scratch"
-        shutil.rmtree(scratch, ignore_errors=True)
-        shutil.copytree(self.folder, scratch, ignore=shutil.ignore_patterns(scratch.name, ".*"))
-        try:
+        place = _MEMORY if os.access(_MEMORY, os.W_OK) else None
+        with tempfile.TemporaryDirectory(prefix="interlock-", dir=place) as folder:
+            scratch = Path(folder)
+            (scratch / "root_history").mkdir()
+            for name in {*_ROLES, *_roots(self.folder), *self._unsaved}:
+                if (content := self._kept(name)) is not None:
+                    (scratch / name).write_bytes(content)
             try:
                 fetcher = _Primed(self._link, timestamp)
                 Updater(
                     str(scratch), f"{self._link.releases}/metadata/", fetcher=fetcher, bootstrap=self._root
                 ).refresh()
             finally:
-                self._keep(scratch, [f"root_history/{path.name}" for path in scratch.glob("root_history/*")])
+                self._keep(scratch, _roots(scratch))
             targets = Metadata[Targets].from_file(str(scratch / "targets.json")).signed
             if (slot := _note(targets).get("slot")) != self._slot:
                 raise Refused(f"the release is for the slot {slot}, and this controller is enrolled in {self._slot}")
             self._check_clock(targets)
-            self._keep(scratch, ["targets.json", "snapshot.json", "timestamp.json"])
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            self._keep(scratch, _ROLES)
         content = self._download(targets.targets[RELEASE_FILE])
         try:
             return Offer(Release.from_json(json.loads(content)), targets, timestamp)
@@ -123,15 +132,27 @@ class Trust:
             raise Refused(f"{RELEASE_FILE} is signed but cannot be read: {error!r}") from None
 
     def _kept(self, name: str) -> bytes | None:
+        stored = self._stored(name)
+        if name in self._unsaved and self._unsaved[name][0] != stored:  # another process has written it since
+            del self._unsaved[name]
+        return self._unsaved[name][1] if name in self._unsaved else stored
+
+    def _stored(self, name: str) -> bytes | None:
         try:
             return (self.folder / name).read_bytes()
         except FileNotFoundError:
             return None
 
-    def _keep(self, scratch: Path, names: list[str]) -> None:
+    def _keep(self, scratch: Path, names: Iterable[str]) -> None:
         for name in names:
             if (content := (scratch / name).read_bytes()) != self._kept(name):
-                write_atomically(self.folder / name, content)
+                self._unsaved[name] = (self._stored(name), content)
+
+    def _save(self) -> None:
+        with contextlib.suppress(OSError):
+            for name in list(self._unsaved):
+                write_atomically(self.folder / name, self._kept(name) or b"")
+                self._unsaved.pop(name, None)
 
     def _check_clock(self, targets: Targets) -> None:
         now, signed, expires = self._clock(), _note(targets)["signed"], targets.expires.timestamp()
@@ -168,6 +189,10 @@ class Trust:
             case exceptions.UnsignedMetadataError():
                 return f"the release does not bear the signature of a trusted key ({error})"
         return f"the release's metadata is damaged ({error})"
+
+
+def _roots(folder: Path) -> list[str]:
+    return [f"root_history/{path.name}" for path in folder.glob("root_history/*.root.json")]
 
 
 def _note(targets: Targets) -> dict[str, Any]:

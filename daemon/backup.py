@@ -18,7 +18,7 @@ from interlock.daemon.ledger import Ledger
 from interlock.daemon.reader import Reader
 from interlock.daemon.state import StateFolder
 
-_LEFT_OUT = (f"{PARTIAL_PREFIX}*", "ledger.sqlite*", "lock", "control.sock", "releases", "scratch", "tables")
+_LEFT_OUT = (f"{PARTIAL_PREFIX}*", "ledger.sqlite*", "lock", "control.sock", "releases", "scratch", "tables", "reserve")
 _UNFINISHED = "ledger.sqlite.unfinished"
 
 

@@ -35,7 +35,7 @@ _CHANGES = [
     events.DirDeletedEvent,
 ]
 # However large the inbox, scanning it takes at most this share of a core.
-_SCAN_SHARE = 0.003
+_SCAN_SHARE = 0.001
 
 Place = tuple[str, str]  # a slot's folder and a name in it; the slot is empty for a stray file beside those folders
 
@@ -69,6 +69,7 @@ class Inbox(events.FileSystemEventHandler):
         self.changing: dict[Place, tuple[str, float]] = {}
         self.last_scan: float | None = None  # wall-clock time of the last whole scan
         self._store = store
+        self._unstored: dict[Place, tuple[float, str]] = {}  # when to try again, and why it failed
         self._wake = wake
         self._touched: set[Place] = set()
         self._lock = threading.Lock()
@@ -85,6 +86,10 @@ class Inbox(events.FileSystemEventHandler):
                 elif not _ignored(parts[0]):
                     self._touched.add((parts[0], parts[1].replace(".onnx.data", ".onnx")))
         self._wake()
+
+    @property
+    def problem(self) -> str | None:
+        return next((why for _, why in list(self._unstored.values())), None)
 
     def rescan_soon(self) -> None:
         self._next_scan = 0.0
@@ -147,15 +152,23 @@ class Inbox(events.FileSystemEventHandler):
     def _consider(self, root: int, place: Place, mark: str | None, slots: Collection[str]) -> Arrival | None:
         if mark is None or mark == self.taken.get(printable(place)):
             self.changing.pop(place, None)
+            self._unstored.pop(place, None)
             return None
         if self.changing.get(place, ("",))[0] != mark:
             self.changing[place] = (mark, time.monotonic())
         since = self.changing[place][1]
         if time.monotonic() - since < self.site.settle:
             return None
+        if time.monotonic() < self._unstored.get(place, (0.0,))[0]:
+            return None
+        self._unstored.pop(place, None)
         patient = time.monotonic() - since < self.site.patience
         try:
             files = self._copy(root, place, slots, patient)
+        except OSError as error:  # one that does not fit must not hold up the rest, nor fill the disk every second
+            why = f"{'/'.join(printable(place))} waits, as it cannot be copied into the store: {error.strerror}"
+            self._unstored[place] = (time.monotonic() + self.site.retry, why)
+            return None
         except BadCandidate as error:
             if isinstance(error, Incomplete) and patient:
                 return None

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from interlock.artifacts.confine.client import require_room
 from interlock.artifacts.errors import BadEnvironment
 from interlock.daemon import admission, promotion
 from interlock.daemon.inbox import Inbox, printable
@@ -113,7 +114,7 @@ class Judges:
         }
 
     async def run(self, job: dict[str, Any], **callbacks: Any) -> Any:
-        """Runs one job on a warm worker, or on a new one."""
+        """Runs one job on a warm worker, or on a new one. No failure counts while the disk is full."""
         state = self.registry.state
         scratch = tempfile.TemporaryDirectory(dir=state.scratch, ignore_cleanup_errors=True)
         self._idle = [worker for worker in self._idle if worker.alive]
@@ -125,7 +126,13 @@ class Judges:
         }
         site |= {"dask": self.site.dask, "processes": self.site.worker_count}
         try:
-            return await worker.run(job | site, self._time_limit, **callbacks)
+            result = await worker.run(job | site, self._time_limit, **callbacks)
+            if job["kind"] in ("judge", "prove") and result["status"] == "fail":
+                require_room(state.scratch)
+            return result
+        except WorkerLost:
+            require_room(state.scratch)
+            raise
         finally:
             asyncio.get_running_loop().run_in_executor(None, scratch.cleanup)
             if worker.alive and len(self._idle) < self.site.worker_count:

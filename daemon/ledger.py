@@ -5,6 +5,7 @@ a record names are in the store before it is written.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import json
 import os
@@ -41,10 +42,13 @@ class Ledger(Reader):
         self._uncommitted: list[Record] = []
         self._lock = _lock(path.parent)
         try:
+            if path.with_name(f"{path.name}-wal").exists():
+                _sync_file_system(self._lock)
             super().__init__(sqlite3.connect(path, isolation_level=None, timeout=30))
             version = require_known_format(self.db, path)
             self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
             migrate(self.db, version)
+            self.head()  # makes the log's file, whose name SQLite syncs without heeding an error
             sync_folder(path.parent)
         except BaseException:
             os.close(self._lock)
@@ -109,6 +113,12 @@ class Ledger(Reader):
                     self.db.execute("DELETE FROM notes WHERE topic = ? AND slot = ? AND key = ?", key)
                 else:
                     self.db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?, ?)", [*key, json.dumps(body)])
+
+
+def _sync_file_system(descriptor: int) -> None:
+    """What a killed daemon had not synced can still be read. It is made safe before anything is built on it."""
+    if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _lock(folder: Path) -> int:

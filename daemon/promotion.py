@@ -82,8 +82,8 @@ def record_trial(registry: Registry, candidate: Candidate, result: GateResult) -
         ledger.append("trial", slot, body, now.id)
         if failures and trial != "watch":
             ledger.move(now, Move.FAIL, f"failed {trial}: {failures[0]}")
-    if failures and trial == "watch" and result.evidence.get("rollback") and not ledger.slot(slot).frozen:
-        roll_back(registry, slot, None, f"failed its watch: {failures[0]}", DAEMON)
+        elif failures and result.evidence.get("rollback") and not ledger.slot(slot).frozen:
+            roll_back(registry, slot, None, f"failed its watch: {failures[0]}", DAEMON)
 
 
 def approve(registry: Registry, candidate: Candidate, reason: str, actor: str) -> Candidate:

@@ -4,6 +4,7 @@ A release is recorded first and written second. So after a crash the files are a
 written again; they never hold a model that the ledger has not promoted.
 """
 
+import sqlite3
 import time
 from pathlib import Path
 from typing import Any
@@ -46,11 +47,11 @@ class Publisher:
     def publish(self, slot: str) -> None:
         """Cheap when nothing is due. Raises BadEnvironment, with an alert, if controllers are not yet told."""
         try:
-            self._publish(slot)
+            self.registry.reserve.urgently(lambda: self._publish(slot))
         except _Held as hold:
             message = f"nothing is published until `interlock resume {slot}`, as {hold}; first check what is live"
             return self.registry.notes.alert(Alert.PUBLISH, slot, message)
-        except (OSError, BadEnvironment) as error:
+        except (OSError, sqlite3.OperationalError, BadEnvironment) as error:
             message = f"the release is recorded but not published, and is being tried again: {error}"
             self.registry.notes.alert(Alert.PUBLISH, slot, message)
             raise BadEnvironment(message) from error

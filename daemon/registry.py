@@ -1,10 +1,13 @@
 """The daemon's working state: the ledger and the slots in force, and what a verdict given now would rest on."""
 
+import contextlib
+import sqlite3
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.store import digest_of
+from interlock.controller.reserve import Reserve, out_of_room
 from interlock.daemon.ledger import Ledger
 from interlock.daemon.manifest import FrozenSlot
 from interlock.daemon.notes import Alert, Notes
@@ -14,6 +17,12 @@ from interlock.daemon.traffic import TrafficLog
 
 # Scores on different holdouts cannot be ranked, so the best model of each of the last few is a baseline.
 HOLDOUTS_REMEMBERED = 3
+RESERVE_BYTES = 4 << 20
+
+
+def _is_full(error: Exception) -> bool:
+    """SQLite reports some failures for want of room as I/O errors."""
+    return out_of_room(error) or isinstance(error, sqlite3.OperationalError)
 
 
 class Registry:
@@ -21,7 +30,8 @@ class Registry:
         state.create()
         self.state = state
         self.clock = clock
-        self.ledger = Ledger(state.ledger, clock)
+        self.reserve = Reserve(state.sealed.folder.parent, RESERVE_BYTES, _is_full)
+        self.ledger = self.reserve.urgently(lambda: Ledger(state.ledger, clock))
         self.notes = Notes(self.ledger)
         self.traffic = TrafficLog(state.traffic)
         self.slots: dict[str, FrozenSlot] = {}
@@ -40,6 +50,15 @@ class Registry:
         self.slots = adopted
         for name, frozen in adopted.items():
             self.notes.alert(Alert.DATA, name, "; ".join(frozen.unreadable) or None)
+
+    def keep_room(self) -> None:
+        """Sets aside enough to record a rollback in every slot, and to publish the models that it would restore."""
+        size = RESERVE_BYTES
+        for target in (self.ledger.find(slot.earlier[-1]) for slot in self.ledger.slots() if slot.earlier):
+            with contextlib.suppress(FileNotFoundError):
+                size += sum(self.state.store.path(target.model[key]).stat().st_size for key in ("onnx", "prepared"))
+        self.reserve.size = size
+        self.reserve.fill()
 
     def frozen(self, slot: str) -> FrozenSlot:
         if slot not in self.slots:

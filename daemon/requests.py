@@ -27,6 +27,7 @@ class Requests:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.registry, self.ledger = service.registry, service.ledger
+        self._urgently = service.registry.reserve.urgently
         self.port = service.site.address[1]
         self._handlers: dict[str, Callable[..., Any]] = {
             "/slot": self.slot,
@@ -79,7 +80,8 @@ class Requests:
         return self._settled(promotion.approve(self.registry, self.ledger.find(candidate), reason, actor))
 
     def reject(self, actor: str, candidate: str, reason: str) -> dict[str, Any]:
-        return self._settled(promotion.reject(self.registry, self.ledger.find(candidate), reason, actor))
+        found = self.ledger.find(candidate)
+        return self._settled(self._urgently(lambda: promotion.reject(self.registry, found, reason, actor)))
 
     def _settled(self, candidate: Candidate) -> dict[str, Any]:
         if candidate.slot in self.registry.slots:
@@ -91,7 +93,7 @@ class Requests:
         return {"id": now.id, "slot": now.slot, "name": now.name, "state": now.state}
 
     def rollback(self, actor: str, slot: str, to: str | None, reason: str) -> dict[str, Any]:
-        answer = promotion.roll_back(self.registry, slot, to, reason, actor)
+        answer = self._urgently(lambda: promotion.roll_back(self.registry, slot, to, reason, actor))
         self.service.settle(slot)
         return answer | {"held": self.ledger.slot(slot).held}
 
@@ -129,5 +131,5 @@ class Requests:
     def revoke(self, actor: str, slot: str, name: str, reason: str) -> None:
         if name not in self.ledger.enrolled(slot):
             raise BadConfig(f"{name!r} is not enrolled; these are: {', '.join(self.ledger.enrolled(slot)) or 'none'}")
-        self.ledger.append("revoked", slot, {"name": name, "reason": reason}, actor=actor)
+        self._urgently(lambda: self.ledger.append("revoked", slot, {"name": name, "reason": reason}, actor=actor))
         self.service.notes.set("fleet", slot, name, None)

@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment
 from interlock.artifacts.keys import has_keys, keys_folder, make_keys
@@ -26,6 +27,7 @@ from interlock.daemon.views import describe
 log = logging.getLogger("interlock")
 
 _TICK = 1.0
+_IDLE_TICK = 2.5  # systemd's watchdog is fed only if a cycle began in the last 3 s
 _FIRST_SWEEP = 600.0
 _SHORTEST_PAUSE = 0.005
 
@@ -55,7 +57,7 @@ class Service:
         self.judges = Judges(self.registry, self.site, self.inbox, self.wake)
         self.trials = Trials(self.registry, self.site, self.settle)
         self.ledger.listeners.append(self._recorded)
-        self._adopt(config.load())
+        self._adopt(self.registry.reserve.urgently(config.load))
 
     @property
     def site(self) -> Site:
@@ -77,7 +79,10 @@ class Service:
     def settle(self, slot: str | None = None) -> None:
         """Makes the moves that are due, and publishes them. With `slot`, a failure to publish is raised."""
         for name in [slot] if slot else self.registry.slots:
-            promotion.advance(self.registry, name)
+            try:
+                self.registry.reserve.urgently(partial(promotion.advance, self.registry, name))
+            except (OSError, sqlite3.OperationalError) as error:
+                raise BadEnvironment(f"the change is recorded but not published, and is tried again: {error}") from None
             with contextlib.suppress(*([] if slot else [BadEnvironment])):
                 self.publisher.publish(name)
 
@@ -87,7 +92,7 @@ class Service:
             if not (force or await asyncio.to_thread(self.config.changed, settled=settled)):
                 return
             try:
-                loaded = await asyncio.to_thread(self.config.load)
+                loaded = await asyncio.to_thread(self.registry.reserve.urgently, self.config.load)
                 self._adopt(loaded)
             except (BadConfig, BadEnvironment) as error:
                 self.notes.alert(Alert.CONFIG, "", f"the old config stays in force: {error}")
@@ -137,10 +142,11 @@ class Service:
         self.settle()
         self.judges.dispatch()
         self.notes.save()
-        return _TICK / 4 if self.judges.busy else _TICK
+        self.registry.keep_room()
+        return _TICK / 4 if self.judges.busy else _TICK if self.notes.get("progress") else _IDLE_TICK
 
     async def _observe(self) -> float:
-        return 0 if await self.trials.observe() else _TICK
+        return 0 if await self.trials.observe() else _IDLE_TICK
 
     async def _watch_config(self) -> float:
         await self.reload(settled=True)
@@ -160,7 +166,7 @@ class Service:
             self.inbox.rescan_soon()
             await asyncio.sleep(_TICK)
             return 0
-        self.notes.alert(Alert.INBOX, "", None)
+        self.notes.alert(Alert.INBOX, "", self.inbox.problem)
         for place in gone:
             self.ledger.forget_arrival(*place)
             del self.inbox.taken[place]
@@ -184,7 +190,7 @@ class Service:
         self.wake()
 
     def _adopt(self, loaded: Loaded) -> None:
-        self.registry.adopt(loaded.slots)
+        self.registry.reserve.urgently(lambda: self.registry.adopt(loaded.slots))
         self.inbox.site = self.judges.site = self.trials.site = loaded.site
         self.judges.private = [loaded.site.state, loaded.site.inbox, self.keys_folder, *loaded.tables]
         self.notes.alert(Alert.CONFIG, "", None)
@@ -195,7 +201,8 @@ class Service:
         self.judges.try_again()
         self.publisher.check_again()
         self.inbox.rescan_soon()
-        self.settle()
+        with contextlib.suppress(BadEnvironment):  # the config is in force; the next cycle tries again, and alerts
+            self.settle()
         self.wake()
 
     def _recorded(self, record: Record) -> None:

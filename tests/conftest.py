@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,10 @@ def shared():
     if not folder.is_dir():
         pytest.skip(f"the public test data is not at {folder}")
     return folder
+
+
+@pytest.fixture
+def memory_path():
+    """A folder in memory, for tests that sync thousands of times. No inode number there is used twice."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
