@@ -8,5 +8,5 @@
     safety      the envelope gate's questions, in machine arithmetic
     verify      VNN-LIB's questions (vnnlib), in real arithmetic
 
-Only `search` needs numba. docs/envelope.md gives the soundness argument.
+Only `search` needs numba. docs/gates/envelope.md gives the soundness argument.
 """

@@ -8,10 +8,11 @@ import numpy as np
 from interlock.gates.prover import curves
 from interlock.gates.prover import program as p
 from interlock.gates.prover.intervals import kink
-from interlock.gates.prover.program import Clause, Ids, Linear, Map, Program, Reals
+from interlock.gates.prover.program import Atom, Clause, Ids, Linear, Map, Program, Reals
 
 # Values and gradients are [variables, points], and are kept under this many numbers each.
 _MAX_CELLS = 2**24
+_MAX_JUNCTIONS = 32
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,52 @@ def margin(clause: Clause, values: Reals) -> Reals:
     return np.asarray(np.max(sides, axis=0)) if sides else np.full(values.shape[1], -np.inf)
 
 
-def descend(program: Program, clauses: Sequence[Clause], starts: Reals, low: Reals, high: Reals, steps: int) -> Tries:
+def descend(
+    program: Program,
+    clauses: Sequence[Clause],
+    starts: Reals,
+    low: Reals,
+    high: Reals,
+    steps: int,
+    finest: float = 3e-3,
+) -> Tries:
     """Projected sign descent with a shrinking step. Start i works on clause i, within box i or the one box."""
     low, high = np.broadcast_to(low, starts.shape), np.broadcast_to(high, starts.shape)
     chunk = max(1, _MAX_CELLS // program.size)
     parts = [
-        _descend(program, clauses[part], starts[part], low[part], high[part], steps)
+        _descend(program, clauses[part], starts[part], low[part], high[part], np.geomspace(0.3, finest, steps))
         for part in (slice(at, at + chunk) for at in range(0, len(starts), chunk))
     ]
     return Tries(np.concatenate([part.points for part in parts]), np.concatenate([part.margins for part in parts]))
 
 
-def _descend(program: Program, clauses: Sequence[Clause], points: Reals, low: Reals, high: Reals, steps: int) -> Tries:
+def junctions(program: Program, low: Reals, high: Reals, random: np.random.Generator) -> Reals:
+    """For each layer of bends, steps or squares: a point where its units are all as near to turning as they can be.
+
+    A narrow peak needs many units to turn at one place, and has no slope around it to lead there.
+    """
+    layers = [node for node in program.nodes if isinstance(node, Map) and node.kind in (p.KINK, p.STEP, curves.SQUARE)]
+    nodes, size, clauses, zero = list(program.nodes), program.size, [], np.zeros((1, 1))
+    for layer in layers[:: 1 + len(layers) // _MAX_JUNCTIONS]:
+        arguments, turns = layer.sources[0], np.nan_to_num(layer.parameters[0], posinf=0, neginf=0)
+        count, ids = len(turns), size + np.arange(2 * len(turns))
+        mirror = np.repeat([[0.0], [-1.0], [1.0]], count, axis=1)
+        nodes += [
+            Linear(size, "", p.EXACT, arguments[:, None], np.ones((1, 1, 1)), -turns[:, None], zero, 0),
+            Map(size + count, "", p.EXACT, p.KINK, ids[None, :count], mirror),
+            Linear(size + 2 * count, "", p.EXACT, ids[None, count:], np.ones((1, count, 1)), zero, zero, 0),
+        ]
+        size += 2 * count + 1
+        clauses.append((Atom(size - 1, 1.0, 0.0),))
+    if not clauses:
+        return np.zeros((0, len(low)))
+    distances = Program(program.inputs, size, tuple(nodes)).only(clause[0].variable for clause in clauses)
+    return descend(distances, clauses, random.uniform(low, high, (len(clauses), len(low))), low, high, 80, 1e-8).points
+
+
+def _descend(
+    program: Program, clauses: Sequence[Clause], points: Reals, low: Reals, high: Reals, shares: Reals
+) -> Tries:
     width = max(map(len, clauses))
     padded = [(*clause, *clause[:1] * (width - len(clause))) for clause in clauses]
     variables = np.array([[atom.variable for atom in clause] for clause in padded])
@@ -64,7 +99,7 @@ def _descend(program: Program, clauses: Sequence[Clause], points: Reals, low: Re
     rows = np.arange(len(points))
     best = Tries(points.copy(), np.full(len(points), np.inf))
     momentum = np.zeros_like(points)
-    for share in np.geomspace(0.3, 0.003, steps):
+    for share in shares:
         values = evaluate(program, points)
         sides = np.nan_to_num(signs * values[variables, rows[:, None]] - thresholds, nan=-np.inf, neginf=-np.inf)
         worst = sides.argmax(axis=1)

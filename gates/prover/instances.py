@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,8 @@ def read_instances(path: Path) -> list[Instance]:
     instances = []
     for line, cells in rows:
         onnx, vnnlib, timeout = (cells[place] if place < len(cells) else "" for place in places)
+        if separator == ";" and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", timeout):
+            raise BadConfig(f"{path}, line {line}: the point in {timeout} may mark thousands; write it another way")
         try:
             seconds = float(timeout if separator == "," else timeout.replace(",", "."))
         except ValueError:

@@ -165,6 +165,7 @@ class _Proof:
         points = starts.reshape(-1, len(self._low))
         witness.replay(attack.descend(program, clauses, points, self._low, self._high, _ATTACK_STEPS).points)
         if not witness.breached:
+            witness.replay(attack.junctions(program, self._low, self._high, random))
             witness.climb(random)
 
     def _branch(

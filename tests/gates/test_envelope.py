@@ -65,6 +65,7 @@ def spike(inputs, width, seed, form="pyramid"):
     peak = {
         "pyramid": "a = Relu(d); n = Neg(d); b = Relu(n); s = Add(a, b); u = Gemm(s, k, one); p = Relu(u)",
         "box": "a = Abs(d); m = ReduceMax(a, axis); c = Less(m, half); p = Cast<to=1>(c)",
+        "slabs": "a = Abs(d); c = Less(a, half); f = Cast<to=1>(c); p = ReduceMin(f, axis)",
         "bell": "q = Div(d, half); s = Mul(q, q); r = ReduceSum(s, axis); n = Neg(r); p = Exp(n)",
     }[form]
     body += f"d = Sub(x, centre); {peak}; t = Mul(p, height); y = Add(z, t)"
@@ -153,7 +154,7 @@ def test_rounding_that_real_numbers_hide_is_found():
     assert (check.code, check.observed) == ("envelope.breach", 1.0)
 
 
-@pytest.mark.parametrize("form", ["pyramid", "box", "bell"])
+@pytest.mark.parametrize("form", ["pyramid", "box", "slabs", "bell"])
 @pytest.mark.parametrize("inputs", [2, 5, 10])
 @pytest.mark.parametrize("width", [1e-2, 1e-3, 1e-4, 1e-5])
 def test_a_planted_spike_is_found(width, inputs, form):
@@ -163,7 +164,21 @@ def test_a_planted_spike_is_found(width, inputs, form):
     assert abs(findings.evidence["counterexamples"][0] - centre).max() < width
 
 
-def test_past_counterexamples_and_supplied_probes_are_tried_first(tmp_path):
+@pytest.fixture
+def no_shortcut(monkeypatch):
+    """Leaves spikes to branch and bound."""
+    monkeypatch.setattr("interlock.gates.prover.attack.junctions", lambda program, low, *_: low[None])
+
+
+@pytest.mark.parametrize("form", ["pyramid", "box", "bell"])
+@pytest.mark.parametrize(("inputs", "width"), [(2, 1e-2), (5, 1e-4), (10, 1e-5)])
+def test_branch_and_bound_finds_a_spike_by_itself(no_shortcut, inputs, width, form):
+    findings = judge(spike(inputs, width, inputs, form)[0], [(-1, 1)] * inputs, [(-10, 10)])
+    assert outcome(findings) == "breached"
+    assert findings.evidence["steps"] > 0 or inputs == 2
+
+
+def test_past_counterexamples_and_supplied_probes_are_tried_first(tmp_path, no_shortcut):
     model, centre = spike(2, 1e-4, 0)
     (tmp_path / "probes.csv").write_text(f"x1,x0\n0,0\n{centre[1]},{centre[0]}\n")
     for given in ({"past": [[1.0], [99.0, 0.0], centre.tolist()]}, {"data": {"probes": tmp_path / "probes.csv"}}):
@@ -171,7 +186,7 @@ def test_past_counterexamples_and_supplied_probes_are_tried_first(tmp_path):
         assert (outcome(findings), findings.evidence["steps"]) == ("breached", 0)
 
 
-def test_a_verdict_replays():
+def test_a_verdict_replays(no_shortcut):
     model, _ = spike(5, 1e-4, 1)
     first, second = (judge(model, [(-1, 1)] * 5, [(-10, 10)]) for _ in range(2))
     assert first.evidence["steps"] > 0

@@ -105,7 +105,15 @@ def test_the_command_gives_a_line_per_instance_and_goes_on_past_a_bad_one(tmp_pa
     assert [line["result"] for line in lines] == ["holds", "unknown", "unknown", "unknown", "violated"]
     assert "declares 2" in lines[3]["reason"]
     assert (lines[4]["onnx"], lines[4]["counterexample"], done.returncode) == ("m.onnx", [1.0], 2)
-    assert [run(tmp_path, "m.onnx", *rest).returncode for rest in (["safe"], ["unsafe"], [])] == [0, 1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("violation", "code"), [("(>= Y_0 2)", 0), ("(>= Y_0 1)", 1), ("(>= Y_9 1)", 2)])
+def test_the_exit_code_of_one_property(tmp_path, violation, code):
+    onnx.save(graph("y = Relu(x)", 1), tmp_path / "m.onnx")
+    (tmp_path / "p.vnnlib").write_text(spec([(-1, 1)], violation))
+    done = run(tmp_path, "m.onnx", "p.vnnlib")
+    assert (done.returncode, "Traceback" in done.stderr) == (code, False)
 
 
 def test_the_cache_moves_on_to_a_place_that_can_be_written(tmp_path, monkeypatch):
