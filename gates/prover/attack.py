@@ -132,7 +132,7 @@ def _value(node: Map, arguments: Reals) -> Reals:
         case p.STEP:
             return np.asarray((arguments[0] > first) * 1.0)
         case p.SELECT:
-            return np.where(arguments[0] > 0.5, arguments[1], arguments[2])
+            return np.asarray(np.where(arguments[0] > 0.5, arguments[1], arguments[2]))
         case p.ROUND:
             return np.asarray(np.rint(arguments[0] + (first + second) / 2))
         case p.NOISE | p.IS_NAN:

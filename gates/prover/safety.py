@@ -113,7 +113,7 @@ class _Proof:
         for point in np.vstack([probes.corners(box, 2), probes.uniform(box, 2)]):
             seen = np.concatenate([values[0] for values in self._witness.predict(point[None]).tensors.values()])
             bounds = propagate(self._program, point.astype(np.float64), point.astype(np.float64))
-            low, high, nan = (part[self._outputs] for part in (bounds.low, bounds.high, bounds.nan))
+            low, high, nan = bounds.low[self._outputs], bounds.high[self._outputs], bounds.nan[self._outputs]
             if len(seen) != len(nan) or not (nan | ((low <= seen) & (seen <= high))).all():
                 raise Unsupported(
                     "a check of its own: ONNX Runtime's outputs are not what the graph's operators define"
