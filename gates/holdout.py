@@ -17,6 +17,7 @@ from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.yamlfile import BadKey
 from interlock.controller.prediction import Prediction
+from interlock.controller.signature import Box, Floats, Mask
 from interlock.gates.case import Case, GatePolicy
 from interlock.gates.looks import look
 from interlock.gates.result import Check
@@ -67,8 +68,7 @@ def census(case: Case) -> Census:
     if table not in _censuses or _censuses[table][0] != key:
         rows = groups = sequences = last = 0
         for chunk, starts in table.chunks():
-            cells = regime.within(chunk.x)
-            inside = np.ones(len(chunk), np.bool_) if cells.all() else cells.all(axis=1)
+            inside = _inside(regime, chunk.x)
             rows += int(np.count_nonzero(inside))
             if table.grouped:
                 ordinals = (sequences + np.cumsum(starts))[inside]
@@ -80,6 +80,13 @@ def census(case: Case) -> Census:
         repeats = int((hashes[1:] == hashes[:-1]).sum())
         _censuses[table] = key, Census(rows, len(sample) - repeats if repeats else rows, groups, sequences)
     return _censuses[table][1]
+
+
+def _inside(regime: Box, x: Floats) -> Mask:
+    """NumPy is slow over short rows, so many are laid end to end for the comparison."""
+    run = math.gcd(len(x), 64)
+    cells = Box(np.tile(regime.low, run), np.tile(regime.high, run)).within(x.reshape(len(x) // run, -1))
+    return np.ones(len(x), np.bool_) if cells.all() else np.asarray(cells.reshape(x.shape).all(axis=1))
 
 
 def obstacles(case: Case, policy: HoldoutPolicy, gate: str) -> list[Check]:
@@ -134,13 +141,23 @@ def scored(case: Case, baselines: bool = False) -> Iterator[Scored]:
         passed = int(units[-1]) + 1
         chunk = Scored(rows, cells_of(units, counted.sequences if table.grouped else len(table)), predictions)
         if counted.rows < len(table):
-            chunk = chunk[case.signature.regime.contains(rows.x)]
+            chunk = chunk[_inside(case.signature.regime, rows.x)]
         if len(chunk.rows):
             yield chunk
 
 
+_samples: WeakKeyDictionary[Table, tuple[object, Scored]] = WeakKeyDictionary()
+
+
 def scored_sample(case: Case, size: int = 30_000) -> Scored:
-    """Every row of a small holdout, and a seeded choice from a large one."""
+    """Every row of a small holdout, and a seeded choice from a large one. The last is kept for the next gate."""
+    table, key = holdout_of(case), (case.model.identity, case.signature, size)
+    if table not in _samples or _samples[table][0] != key:
+        _samples[table] = key, _draw(case, size)
+    return _samples[table][1]
+
+
+def _draw(case: Case, size: int) -> Scored:
     share, random = size / census(case).rows, np.random.default_rng(0)
     parts = [
         chunk
