@@ -70,7 +70,12 @@ def convert(
         graph, _ = read_onnx(folder / "model.onnx")
     except Incomplete:
         raise _malformed("export") from None
-    manifest = candidate.manifest.model_copy(update={"state": tuple(reply.state)} if reply.state else {})
+    taken = {each.name for each in graph.graph.input}
+    unread = {entry.output for entry in reply.state if entry.input not in taken}  # written, but only as a cache
+    for output in [output for output in graph.graph.output if output.name in unread]:
+        graph.graph.output.remove(output)
+    state = tuple(entry for entry in reply.state if entry.input in taken)
+    manifest = candidate.manifest.model_copy(update={"state": state} if reply.state else {})
     return Original(graph, manifest), [client.printable(note, 200) for note in reply.notes]
 
 

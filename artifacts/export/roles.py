@@ -39,7 +39,8 @@ def assign(sample: Tensors, manifest: Manifest, signature: Signature, labels: Se
         if isinstance(manifest.outputs, dict):
             roles = _named({str(role): names for role, names in manifest.outputs.items()}, widths)
         elif manifest.outputs:
-            roles = _listed([role for role in manifest.outputs if role != "state"], widths, signature)
+            unused = ("state", "ignore") if labels and len(widths) == 1 else ("state",)  # the label is already gone
+            roles = _listed([role for role in manifest.outputs if role not in unused], widths, signature)
         else:
             roles = _guessed(sample, widths, signature)
         roles = {role: source for role, source in roles.items() if role not in ("ignore", "state")}

@@ -107,15 +107,16 @@ class TorchCore:
         before = {name: _copy(value) for name, value in self.held.items()}
         rows = [np.resize(x[at:], (self.wiring.batch or 1, x.shape[1])) for at in range(min(len(x), 12))]
         first = [self.run(feeds_for(self.wiring, row)) for row in rows]
-        changed = {name: value for name, value in _holdings(self.module).items() if not _same(before.get(name), value)}
+        after = {name: _copy(value) for name, value in _holdings(self.module).items()}
+        changed = {name: value for name, value in after.items() if not _same(before.get(name), value)}
         for name, value in changed.items():
-            was = before.get(name)
-            if torch.is_tensor(value) and torch.is_tensor(was) and was.shape == value.shape:
+            if torch.is_tensor(value) and torch.is_tensor(was := before.get(name)) and was.shape == value.shape:
                 self.hidden[name] = was
-            elif not torch.is_tensor(value):  # a new tensor may be a mere cache, and the second run will tell
-                raise _unexportable(name)
         self.reset()
         again = [self.run(feeds_for(self.wiring, row)) for row in rows]
+        for name, value in _holdings(self.module).items():  # a cache ends as it did before, and a counter does not
+            if not _same(after.get(name), value):
+                raise _unexportable(name) if name not in self.hidden else _not_repeatable()
         self.reset()
         if not all(
             np.array_equal(one[name], other.get(name, ()), equal_nan=True)
@@ -124,11 +125,7 @@ class TorchCore:
         ):
             if loose := changed.keys() - self.hidden.keys():
                 raise _unexportable(min(loose))
-            raise BadCandidate(
-                "export.not_repeatable",
-                "the model is not repeatable: in eval mode it gave two answers for one input. Look for dropout with "
-                "training=True, for sampling, and for state kept outside its buffers",
-            )
+            raise _not_repeatable()
         if self.hidden:
             self.wiring = replace(self.wiring, batch=self.wiring.batch or 1)
 
@@ -187,6 +184,14 @@ def _same(before: Any, after: Any) -> bool:
     if isinstance(after, np.ndarray):
         return bool(np.array_equal(before, after))
     return not isinstance(after, int | float) or repr(before) == repr(after)
+
+
+def _not_repeatable() -> BadCandidate:
+    return BadCandidate(
+        "export.not_repeatable",
+        "the model is not repeatable: in eval mode it gave two answers for one input. Look for dropout with "
+        "training=True, for sampling, and for state kept outside its buffers",
+    )
 
 
 def _unexportable(name: str) -> BadCandidate:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from candidate_bench import Bench, X, failures, linear, mlp, program, script, traced, weights
+from candidate_bench import Bench, X, failures, graph, linear, mlp, program, script, traced, weights
 from torch import nn
 
 from interlock.artifacts.errors import Incomplete
@@ -152,7 +152,7 @@ class InPlace(nn.Module):
         return y
 
 
-@pytest.mark.parametrize("save", [script, program])
+@pytest.mark.parametrize("save", [script, pytest.param(program, marks=pytest.mark.slow)])
 def test_a_clamp_through_a_view_is_kept_or_caught_and_no_input_changes(bench, save):
     export = bench.export(bench.candidate({"m.pt2": save(InPlace())}))
     x = X.copy()
@@ -186,7 +186,12 @@ def smoothed():
 
 @pytest.mark.parametrize(
     "save",
-    [script(Smoother()), script(Reassigning()), script(nn.Sequential(Smoother())), program(Smoother(), batch=1)],
+    [
+        script(Smoother()),
+        script(Reassigning()),
+        script(nn.Sequential(Smoother())),
+        pytest.param(program(Smoother(), batch=1), marks=pytest.mark.slow),
+    ],
     ids=["in place", "reassigned", "nested", "pt2"],
 )
 def test_state_in_buffers_becomes_explicit(bench, save):
@@ -227,9 +232,22 @@ def test_state_that_cannot_be_made_explicit_is_refused(bench, start, step):
     assert (refusal.code, "'kept'" in refusal.message) == ("export.state", True)
 
 
-def test_an_edge_file_that_froze_the_state_fails_parity(bench):
-    from candidate_bench import graph
+@pytest.mark.parametrize(
+    ("start", "note"),
+    [("None", "len(x)"), ("None", "x"), ("torch.zeros(1, 4)", "x * 2"), ("torch.zeros(())", "self.kept + 1")],
+)
+def test_what_a_model_notes_and_never_acts_on_is_not_state(bench, start, note):
+    folder, net = bench.from_source(f"""
+        class Net(nn.Linear):
+            def __init__(self): super().__init__(4, 2); self.kept = {start}
+            def forward(self, x): self.kept = {note}; return super().forward(x)
+    """)
+    export = bench.faithful(folder)
+    assert export.model.binding.state is None
+    agrees(export, net)
 
+
+def test_an_edge_file_that_froze_the_state_fails_parity(bench):
     frozen = graph("s = Gather<axis=1>(x, i) t = Tanh(s) y = Add(t, one)", i=[0, 1], one=1.0)
     export = bench.export(bench.candidate({"m.pt": script(Smoother()), "e.onnx": frozen}, edge="e.onnx"))
     assert "keeps state" in failures(bench.gate("parity", export))["parity.typical"]
