@@ -71,13 +71,12 @@ def judge(case: Case, policy: Policy) -> Findings:
         message = f"the model has no abstain flag, sigma or confidence, so it can never abstain; {MEND}"
         return Findings([Check("abstention.no_signal", False, message)], thresholds)
     prober, checks, curves = Prober(case, policy.near), [], []
+    bands = ("near", prober.near, policy.min_near_detection), ("far", prober.far, policy.min_detection)
     for face in prober.faces:
         name = case.signature.input_names[face.column]
         curve: dict[str, Any] = {"name": name, "side": face.side}
-        for band, distances, limit in (
-            ("near", prober.near(face, policy.probes), policy.min_near_detection),
-            ("far", prober.far(face, policy.probes), policy.min_detection),
-        ):
+        for band, draw, limit in bands:
+            distances = draw(face, policy.probes)
             abstains = prober.past(face, distances, abstention)
             where = f"{band} probes with {name} {face.side} {face.edge:g}"
             if not abstains.all():
@@ -89,9 +88,10 @@ def judge(case: Case, policy: Policy) -> Findings:
         rates = prober.past(face, steps.repeat(CURVE_PROBES), abstention).reshape(len(steps), -1).mean(axis=1)
         curves.append({**curve, "distances": steps, "rates": rates})
     checks = _worst_of_each(checks)
-    for abstains in prober.past_several(2 * policy.probes, abstention):
-        where = "probes with several inputs outside the regime"
-        checks.append(_detects("abstention.several", where, abstains, policy.min_detection, policy))
+    for band, draw, limit in bands:
+        for abstains in prober.past_several(2 * policy.probes, draw, abstention):
+            where = f"{band} probes with several inputs outside the regime"
+            checks.append(_detects("abstention.several", where, abstains, limit, policy))
     useful, inside = _stays_useful(case, policy, abstention)
     checks += [*_detects_ood(case, policy, abstention), *useful]
     return Findings(checks, {**thresholds, "near": policy.near, "faces": curves, "inside": inside})

@@ -1,6 +1,6 @@
 """Inputs outside the regime, and how often a model abstains on them. Distances are in widths of the regime."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,8 +68,10 @@ class Prober:
         outside[:, face.column] = face.at(distances)
         return self._abstains(inside, outside, abstention)
 
-    def past_several(self, count: int, abstention: Abstention) -> Iterator[np.ndarray]:
-        """With two inputs far out at once, and with all of them, where excesses could cancel or overflow."""
+    def past_several(
+        self, count: int, band: Callable[[Face, int], Doubles], abstention: Abstention
+    ) -> Iterator[np.ndarray]:
+        """With two inputs out at once, and with all of them, where excesses could cancel or overflow."""
         columns = sorted({face.column for face in self.faces})
         if len(columns) < 2:
             return
@@ -80,7 +82,7 @@ class Prober:
             moved = ranks[:, columns.index(face.column)] < 2
             # Of an input's two faces, the second takes over half of the rows.
             moved &= (outside[:, face.column] == inside[:, face.column]) | (self.random.random(count) < 0.5)
-            outside[moved, face.column] = face.at(self.far(face, int(moved.sum())))
+            outside[moved, face.column] = face.at(band(face, int(moved.sum())))
         yield self._abstains(inside, outside, abstention)
 
     def _inside(self, count: int) -> Probes:

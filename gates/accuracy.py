@@ -152,13 +152,15 @@ def _beats_trivial(case: Case, policy: Policy, measured: Measured) -> Iterator[C
         if not measured.spread[index]:
             yield Check("accuracy.trivial", True, f"{name} never varies, so only its limit applies", subject=name)
             continue
-        bound = losses.excess(TRIVIAL, index, 0.0, policy.confidence)[1]
+        excess, bound = losses.excess(TRIVIAL, index, 0.0, policy.confidence)
         constant = "always giving the commonest class" if losses.classifier else "always giving the mean"
         rival = f"copying {policy.trivial[name]}" if name in policy.trivial else constant
         mine, theirs = losses.errors(CANDIDATE)[index], losses.errors(TRIVIAL)[index]
         verdict = "beats" if bound < 0 else "is not shown to beat"
         message = f"{name}: the error {mine:.4g} {verdict} the {theirs:.4g} of {rival}"
         advice = "" if bound < 0 else "; check that the model was trained, and on these columns in this order"
+        if excess < -ROUNDING and bound >= 0:
+            advice = f" ({_percent(policy)} bound {bound:+.1%})" + _advice(int(losses.counts.sum()), excess, bound, 0.0)
         yield Check("accuracy.trivial", bound < 0, message + advice, bound, 0.0, name)
 
 

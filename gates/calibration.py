@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 
 from interlock.gates.abstention import thresholds_in_force
 from interlock.gates.calibration_curves import (
+    TAIL_SIGMAS,
     Acting,
     Confidences,
     Intervals,
@@ -124,7 +125,8 @@ def _regressor(acting: Acting, policy: Policy) -> Findings:
             points = [point for each in bins for point in each]
             mend = f"sigma must follow the size of the errors; {GUARD} a calibrated one"
             checks.append(_in_band("calibration.sigma_bins", name, points, policy.bin_tolerance, mend))
-        checks += [_sharp(acting, policy, name, intervals), *_right_in_each_region(policy, name, *region)]
+        checks += [_sharp(acting, policy, name, intervals), _tail(acting, name, intervals)]
+        checks += [*_right_in_each_region(policy, name, *region)]
         outputs.append(
             {
                 "name": name,
@@ -179,6 +181,19 @@ def _sharp(acting: Acting, policy: Policy, name: str, intervals: Intervals) -> C
     return Check("calibration.crps", bound <= limit, message, bound, limit, name)
 
 
+def _tail(acting: Acting, name: str, intervals: Intervals) -> Check:
+    """Chebyshev: whatever the errors' shape, at most 1 / k^2 of them lie beyond k standard deviations."""
+    counts = intervals.counts.sum(axis=1)
+    shares = [Blocks.of(sums, counts, acting.grouped).proportion(SURELY) for sums in intervals.beyond.T]
+    sigmas, seen = max(
+        zip(TAIL_SIGMAS, shares, strict=True), key=lambda tail: tail[1].low * tail[0] ** 2 * (tail[1].value > 0)
+    )
+    limit, message = sigmas**-2, f"{name}: {seen.value:.2%} of the errors are beyond {sigmas:g} sigmas"
+    if seen.low > limit:
+        message += f", where a true sigma allows {limit:.2%}; sigma is far too small there; {GUARD} a sound one"
+    return Check("calibration.tail", seen.low <= limit, message, seen.low, limit, name)
+
+
 def _right_in_each_region(policy: Policy, name: str, least: Region, most: Region) -> Iterator[Check]:
     """A sigma can be right on average, and wrong in a part of the regime."""
     floor, ceiling = WIDE - policy.bin_tolerance, NARROW + policy.bin_tolerance + policy.centre_allowance
@@ -213,6 +228,7 @@ def _classifier(acting: Acting, policy: Policy) -> Findings:
     side = "overconfident" if misses.sum() < 0 else "underconfident"
     mend = f"; the model is {side} on the whole, and {GUARD} a calibrated temperature"
     checks = [*_small_ece(policy, plain, ece, int(counts.sum()), mend), _brier(acting, policy, measured)]
+    checks.append(_right_for_each_class(acting, policy, measured))
     if curve:
         worst = max(curve, key=lambda point: (point.least_gap, point.gap))
         passed = worst.least_gap <= policy.bin_tolerance
@@ -238,6 +254,21 @@ def _small_ece(policy: Policy, plain: float, ece: Estimate, rows: int, mend: str
     ):
         verdict = f"within the limit {limit:g}" if value <= limit else f"over the limit {limit:g}{mend}"
         yield Check(code, value <= limit, f"{text}, {verdict}", value, limit)
+
+
+def _right_for_each_class(acting: Acting, policy: Policy, measured: Confidences) -> Check:
+    """Too much confidence in one class and too little in another cancel in the ECE."""
+    gaps, shown = {}, {}
+    for at, name in enumerate(acting.case.signature.outputs[0].classes):
+        blocks = Blocks.of(measured.class_misses[:, at], measured.class_rows[:, at], acting.grouped)
+        if blocks.rows:
+            gap = blocks.student(policy.confidence)
+            gaps[name], shown[name] = gap.value, max(gap.low, -gap.high, 0.0) * blocks.rows / measured.rows.sum()
+    total, worst = sum(shown.values()), max(shown, key=lambda name: (shown[name], abs(gaps[name])))
+    message = f"class by class, confidence is off by at least {total:.4f}; for {worst!r}, by {-gaps[worst]:+.3f}"
+    if total > policy.max_ece:
+        message += f", over the limit {policy.max_ece:g}; train on the classes' true frequencies, or correct the biases"
+    return Check("calibration.classes", total <= policy.max_ece, message, total, policy.max_ece)
 
 
 def _brier(acting: Acting, policy: Policy, measured: Confidences) -> Check:

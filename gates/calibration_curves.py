@@ -9,10 +9,11 @@ from interlock.artifacts.errors import BadCandidate
 from interlock.controller.prediction import Abstention, Prediction
 from interlock.gates.case import Case
 from interlock.gates.holdout import GUARD, Scored, holdout_of, scored, scored_sample
-from interlock.gates.statistics.blocks import CELLS, Blocks, Doubles, sum_by_cell
+from interlock.gates.statistics.blocks import CELLS, Blocks, Doubles, count_by_cell, sum_by_cell
 from interlock.gates.statistics.scores import Reliability, brier, confidence_bins, covered, crps, half_widths
 
 SUM_TOLERANCE = 0.02  # leaves room for probabilities in fp16 or int8
+TAIL_SIGMAS = (5.0, 10.0, 20.0)
 
 
 class Acting:
@@ -45,12 +46,12 @@ def _refuse_nonsense(prediction: Prediction) -> None:
             f"sigma is {'zero' if lowest == 0 else 'negative'} on rows inside the regime; it must be a standard "
             f"deviation, not its logarithm; {GUARD} a calibrated one",
         )
-    if given is not None and ((given < 0).any() or (np.abs(given.sum(axis=1) - 1) > SUM_TOLERANCE).any()):
+    if given is not None and ((given < -SUM_TOLERANCE).any() or (np.abs(given.sum(axis=1) - 1) > SUM_TOLERANCE).any()):
         raise BadCandidate(
             "calibration.probabilities",
             "the probabilities are negative or do not sum to 1; if they are logits, say so under `outputs`",
         )
-    if confidence is not None and ((confidence < 0) | (confidence > 1 + SUM_TOLERANCE)).any():
+    if confidence is not None and ((confidence < -SUM_TOLERANCE) | (confidence > 1 + SUM_TOLERANCE)).any():
         raise BadCandidate("calibration.probabilities", "the confidence must lie between 0 and 1")
 
 
@@ -58,11 +59,13 @@ def _refuse_nonsense(prediction: Prediction) -> None:
 class Intervals:
     """One output's. `inside` is `[cells, sigma bins, levels]` and `counts` is `[cells, sigma bins]`.
 
-    `crps` is the model's; `constant_crps` is what its errors would score with their RMS as a constant sigma.
+    `beyond` is `[cells, TAIL_SIGMAS]`. `crps` is the model's; `constant_crps` is what its errors would score with their
+    RMS as a constant sigma.
     """
 
     inside: Doubles
     counts: Doubles
+    beyond: Doubles
     crps: Doubles
     constant_crps: Doubles
     z_rms: float
@@ -76,15 +79,19 @@ def measure_intervals(acting: Acting, levels: Sequence[float], bins: int) -> lis
     z_rms = np.sqrt(np.mean((errors / sigmas) ** 2, axis=1))
     widths, shape = half_widths(levels), (CELLS, bins, len(levels) + 1)
     histograms, scores = np.zeros((len(errors), *shape)), np.zeros((len(errors), 2, CELLS))
+    beyond = np.zeros((len(errors), len(TAIL_SIGMAS), CELLS))
     for chunk in acting:
         for output, (error, sigma) in enumerate(zip(*_errors(chunk), strict=True)):
-            place = (chunk.cells * bins + _rank(sigma, edges[output])) * shape[2] + _rank(np.abs(error / sigma), widths)
+            z = np.abs(error / sigma)
+            place = (chunk.cells * bins + _rank(sigma, edges[output])) * shape[2] + _rank(z, widths)
+            far = np.flatnonzero(z > TAIL_SIGMAS[0])
+            beyond[output] += [count_by_cell(chunk.cells[far[z[far] > sigmas]]) for sigmas in TAIL_SIGMAS]
             histograms[output] += np.bincount(place, minlength=histograms[output].size).reshape(shape)
             scores[output] += [sum_by_cell(chunk.cells, crps(error, each)) for each in (sigma, constants[output])]
     totals = histograms.cumsum(axis=-1)
     return [
-        Intervals(total[..., :-1], total[..., -1], score[0], score[1], float(z))
-        for total, score, z in zip(totals, scores, z_rms, strict=True)
+        Intervals(total[..., :-1], total[..., -1], tail.T, score[0], score[1], float(z))
+        for total, tail, score, z in zip(totals, beyond, scores, z_rms, strict=True)
     ]
 
 
@@ -129,13 +136,18 @@ def _rank(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Confidences:
-    """`rows`, `confidence` and `right` are `[cells, bins]`. `trivial_brier` is that of the classes' frequencies."""
+    """`rows`, `confidence` and `right` are `[cells, bins]`. `trivial_brier` is that of the classes' frequencies.
+
+    `class_rows` and `class_misses` (right less confidence) are `[cells, predicted classes]`.
+    """
 
     rows: Doubles
     confidence: Doubles
     right: Doubles
     brier: Doubles
     trivial_brier: Doubles
+    class_rows: Doubles
+    class_misses: Doubles
 
     @property
     def reliability(self) -> Reliability:
@@ -147,14 +159,17 @@ def measure_confidences(acting: Acting, bins: int) -> Confidences:
     frequencies = np.bincount(acting.sample.rows.y[:, 0].astype(np.intp), minlength=classes) / len(acting.sample.rows)
     trivial = frequencies @ frequencies - 2 * frequencies + 1
     binned, scores = np.zeros((3, CELLS * bins)), np.zeros((2, CELLS))
+    by_class = np.zeros((2, CELLS * classes))
     for chunk in acting:
         prediction, labels = chunk.predictions[0], chunk.rows.y[:, 0].astype(np.intp)
         assert prediction.confidence is not None and prediction.probabilities is not None
         place = chunk.cells * bins + confidence_bins(prediction.confidence, bins)
         weights = None, prediction.confidence, prediction.command[:, 0] == labels
         binned += [np.bincount(place, each, CELLS * bins) for each in weights]
+        place = chunk.cells * classes + prediction.command[:, 0].astype(np.intp)
+        by_class += [np.bincount(place, each, CELLS * classes) for each in (None, weights[2] - weights[1])]
         scores += [
             sum_by_cell(chunk.cells, each) for each in (brier(prediction.probabilities, labels), trivial[labels])
         ]
     rows, confidence, right = binned.reshape(3, CELLS, bins)
-    return Confidences(rows, confidence, right, scores[0], scores[1])
+    return Confidences(rows, confidence, right, scores[0], scores[1], *by_class.reshape(2, CELLS, classes))

@@ -21,6 +21,7 @@ NEAR, FAR, SEVERAL = "abstention.near", "abstention.far", "abstention.several"
         (f"Cast(Greater({SIZE}, 1.55))", NEAR, {"a", "b"}),
         (f"Cast(And({OUTSIDE}, Less({SIZE}, 4.0)))", FAR, {"a", "b"}),
         ("Cast(Xor(Greater(Abs(a), 1.0), Greater(Abs(b), 1.0)))", SEVERAL, set()),
+        (f"Cast(Or(Greater({SIZE}, 1.6), Xor(Greater(Abs(a), 1.0), Greater(Abs(b), 1.0))))", SEVERAL, set()),
         (f"Mul(0.49, Cast({OUTSIDE}))", FAR, {"a", "b"}),
         ("1.0", "abstention.false_abstention", set()),
         ("Sqrt(-1.0)", "abstention.false_abstention", set()),

@@ -55,6 +55,13 @@ def test_a_failure_says_where_it_is_worst_and_what_would_pass(tmp_path):
     assert "holdout rows would pass" in said(run("accuracy", with_policy(tmp_path, max_rmse=0.205), regressor()))
 
 
+def test_a_few_large_errors_are_not_mistaken_for_an_untrained_model(tmp_path):
+    result = run("accuracy", make_slot(tmp_path), regressor("Mul(20.0, Cast(Greater(a, 0.998)))"))
+    (trivial,) = (check for check in result.checks if check.code == "accuracy.trivial")
+    assert not trivial.passed
+    assert "only the bound is over" in trivial.message
+
+
 def test_a_slice_may_not_get_worse_though_the_whole_gets_better(tmp_path):
     candidate, incumbent = regressor("Mul(0.2, Cast(Greater(a, 0.9)))"), regressor("0.08")
     assert run("accuracy", make_slot(tmp_path), candidate, incumbent=incumbent).status == "pass"
