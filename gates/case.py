@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from pydantic import Field, StringConstraints
+from pydantic import Field, field_validator
 
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.yamlfile import Schema
@@ -19,13 +19,21 @@ if TYPE_CHECKING:
     from interlock.artifacts.export import Export
     from interlock.controller.runner import Model
 
+_NO_REASON = ("", "true", "false", "yes", "no", "y", "n", "on", "off", "none", "null", "never", "disabled")
+
 
 class GatePolicy(Schema):
     """The defaults of each gate's policy are the standard profile."""
 
-    waive: Annotated[str, StringConstraints(min_length=6, pattern=r"\w")] | None = Field(
-        None, description="Skips the gate. The reason shows in every report and release."
-    )
+    waive: str | None = Field(None, description="Skips the gate. The reason shows in every report and release.")
+
+    @field_validator("waive")
+    @classmethod
+    def _is_a_reason(cls, waive: str | None) -> str | None:
+        """`waive: false` must not skip a gate, and `waive: true` tells the reader of a report nothing."""
+        if waive is not None and "".join(filter(str.isalpha, waive)).lower() in _NO_REASON:
+            raise ValueError("must be the reason for skipping the gate, in words; to run the gate, leave `waive` out")
+        return waive
 
     def review(self, slot: Slot) -> None:
         """Raises BadKey, with a key below this gate's, where the policy does not fit the slot. Skipped if waived."""
