@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 SEARCHED = "searched, not proved"
 _INPUTS_SHOWN = 8
 _CLAMP = "A final clamp fixes this, and `interlock guard` adds one"
+_OR_SEARCH = "Or the slot can say `require: search`"
 
 
 class Policy(GatePolicy):
@@ -55,6 +56,8 @@ def judge(case: Case, policy: Policy) -> Findings:
         )
         checks = [Check.unjudged("envelope.time_limit", message, effort.steps, policy.max_steps)]
     else:
+        # An operator that stops the proof stops it for every claim, and is named once.
+        told = told[:1] if outcome == "undecided" and witness.finite.unmodelled and policy.require == "proof" else told
         checks = [_finite(witness, policy) if c.kind == "finite" else _limit(c, witness, policy) for c in told]
     breaches = [claim.where for claim in claims if claim.outcome == "breached" and claim.where is not None]
     evidence = {
@@ -89,10 +92,7 @@ def _finite(witness: "Witness", policy: Policy) -> Check:
     found = f"no output was NaN or infinite on {witness.tried:,} inputs"
     if policy.require == "search":
         return Check("envelope.searched", True, f"{found}: {SEARCHED} ({claim.obstacle})")
-    message = (
-        f"{found}, but that is not proved: {claim.obstacle}. Clamp that operator's input or replace it, "
-        "or let the slot say `require: search`"
-    )
+    message = f"{found}, but that is not proved: {claim.obstacle}. {_operator_cure(claim)}. {_OR_SEARCH}"
     return Check("envelope.undecided", False, message)
 
 
@@ -125,8 +125,12 @@ def _limit(claim: "Claim", witness: "Witness", policy: Policy) -> Check:
         return check("envelope.searched", True, f"{name}: {found}: {SEARCHED} ({claim.obstacle})")
     reached = f", and only {within} {shown(bound, outward)} is proved" if np.isfinite(bound) else ""
     message = f"{name} is not proved to keep its limit: {claim.obstacle}{reached}; {found}"
-    cure = cure if np.isfinite(bound) else "Clamp that operator's input or replace it"
-    return check("envelope.undecided", False, f"{message}. {cure}. Or the slot can say `require: search`")
+    cure = cure if np.isfinite(bound) else _operator_cure(claim)
+    return check("envelope.undecided", False, f"{message}. {cure}. {_OR_SEARCH}")
+
+
+def _operator_cure(claim: "Claim") -> str:
+    return "Build the model without that operator" if claim.unmodelled else "Clamp that operator's input"
 
 
 def _evidence(claim: "Claim", signature: Signature) -> dict[str, Any]:

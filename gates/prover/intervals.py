@@ -15,7 +15,7 @@ SMALLEST_LOG_ARGUMENT = 2.0**-126
 
 @dataclass(frozen=True)
 class Bounds:
-    """Each variable is in [low, high], where the ends may be infinite, or, only where `nan` is set, NaN."""
+    """Each variable is in [low, high], where the ends may be infinite, unless `nan` is set: then it may be NaN."""
 
     low: Reals
     high: Reals
@@ -172,6 +172,9 @@ def _piecewise(node: Map, low: Reals, high: Reals, nan: Flags) -> _Result:
             return ((low[0] > first) & ~nan[0]) * 1.0, ((high[0] > first) | nan[0] | np.isinf(first)) * 1.0, never
         case p.SELECT:
             taken = np.stack([high[0] > 0.5, low[0] < 0.5]) | nan[0]
+            # What may be NaN may be anything, because some kernels turn NaN into a number.
+            low[2], high[2] = np.where(nan[2], -np.inf, low[2]), np.where(nan[2], np.inf, high[2])
+            nan[2] &= first == 0
             least, most = np.where(taken, low[1:], np.inf), np.where(taken, high[1:], -np.inf)
             return least.min(axis=0), most.max(axis=0), np.asarray((taken & nan[1:]).any(axis=0))
         case p.ROUND:

@@ -1,5 +1,6 @@
 """Element-wise operators and reductions."""
 
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -8,7 +9,7 @@ from onnx import helper
 from interlock.gates.prover import curves
 from interlock.gates.prover import program as p
 from interlock.gates.prover.builder import Builder, Symbolic, Tensor, rearranged
-from interlock.gates.prover.operators import Call, operator, same
+from interlock.gates.prover.operators import OPERATORS, Call, Graph, operator, same
 from interlock.gates.prover.ops_layers import exponentials, spelled_out_norm
 from interlock.gates.prover.program import Unsupported
 
@@ -25,6 +26,8 @@ _CURVES = {
     "Softsign": curves.SOFTSIGN,
     "Sqrt": curves.SQRT,
 }
+_GUARDED = ("Add", "Sub", "Mul", "Div", "Neg", "Pow", "Exp", "Log", "Sqrt", "Reciprocal")
+_GUARDED_DEPTH = 4
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -208,7 +211,33 @@ def _where(call: Call) -> Tensor:
             if same(call[1], pair[0]) and same(call[2], pair[1]):
                 shape = np.broadcast_shapes(*(tensor.shape for tensor in call.inputs))
                 return Symbolic(np.broadcast_to(b.extreme(kind, call[1], call[2]).ids, shape), call[1].dtype)
+        # Each branch matters only on its own side of a comparison with a constant, as in where(d > 0.1, 1 / d, 0).
+        for side, name in enumerate(test.node.input):
+            if isinstance(tested := test[side], Symbolic) and not isinstance(edge := test[1 - side], Symbolic):
+                kinds = (p.MAXIMUM, p.MINIMUM) if tested is larger else (p.MINIMUM, p.MAXIMUM)
+                branches = (
+                    _recomputed(call.graph, branch, name, b.extreme(kind, tested, edge), _GUARDED_DEPTH)
+                    for branch, kind in zip(call.node.input[1:], kinds, strict=True)
+                )
+                return b.select(call[0], *branches)
+    if (test := call.source(0, "IsNaN")) and same(test[0], call[2]):
+        return b.map(p.SELECT, [b.symbolic(tensor) for tensor in call.inputs], call[1].dtype, (1.0,))
     return b.select(call[0], call[1], call[2])
+
+
+def _recomputed(graph: Graph, name: str, changed: str, value: Symbolic, depth: int) -> Tensor:
+    """The tensor `name`, with `value` for `changed` in the element-wise operators just before it."""
+    node = graph.producers.get(name)
+    if name == changed:
+        return value
+    if node is None or not depth or node.op_type not in _GUARDED:
+        return graph.values[name]
+    inputs = {source: _recomputed(graph, source, changed, value, depth - 1) for source in node.input}
+    if all(tensor is graph.values[source] for source, tensor in inputs.items()):
+        return graph.values[name]
+    result = OPERATORS[node.op_type](Call(replace(graph, values=graph.values | inputs, producers={}), node))
+    assert not isinstance(result, list)
+    return result
 
 
 @operator("Floor", "Ceil", "Round")
@@ -230,6 +259,9 @@ def _cast(call: Call) -> Tensor:
         return x
     if source.dtype.kind in "iu" and dtype in (np.int32, np.int64):
         return x
+    if dtype in (np.int32, np.int64):
+        down = b.map(p.ROUND, [b.clip(source, 0.0, np.inf)], dtype, (-1.0, 0.0))
+        return b.add(down, b.map(p.ROUND, [b.clip(source, -np.inf, 0.0)], dtype, (0.0, 1.0)))
     if dtype.kind == "f":
         ids = b.linear(x.ids.reshape(-1, 1), [[[1.0]]], 0.0, dtype, 1) if b.machine else x.ids
         return Symbolic(ids.reshape(x.shape), dtype)

@@ -26,7 +26,7 @@ MAXIMUM = 2  # max(b, c), where a = c - b
 MINIMUM = 3  # min(b, c), where a = c - b
 PRODUCT = 4  # a * b
 STEP = 5  # 1 if a > p, else 0
-SELECT = 6  # b if a is 1, c if a is 0
+SELECT = 6  # b if a is 1, c if a is 0; p is 1 where a tests whether c is NaN
 ROUND = 7  # an integer from a + p to a + q
 NOISE = 8  # 0, but for its error
 IS_NAN = 9  # 1 if a is NaN, else 0

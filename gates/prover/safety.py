@@ -52,6 +52,7 @@ def settle(witness: Witness, steps: int, seconds: float, progress: Callable[[str
         for claim in (witness.finite, *witness.claims):
             if claim.outcome != "breached" and (claim.outcome != "proved" or witness.finite.outcome != "proved"):
                 claim.outcome, claim.obstacle, claim.bound = "undecided", f"the proof stopped at {error}", np.inf
+                claim.unmodelled = True
         return Effort()
 
 

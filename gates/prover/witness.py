@@ -35,6 +35,7 @@ class Claim:
     bound: float = np.inf
     outcome: Outcome = "undecided"
     obstacle: str = ""
+    unmodelled: bool = False
 
 
 class Witness:

@@ -203,6 +203,21 @@ def test_nan_in_one_corner_is_found_behind_a_clamp(operator):
     assert "NaN" in check.message
 
 
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("m = Greater(x, edge); q = Div(x, x); r = Where(m, q, low)", "proved"),
+        ("m = Less(x, edge); q = Div(x, x); r = Where(m, q, low)", "breached"),
+        ("s = Sqrt(x); m = IsNaN(s); r = Where(m, low, s)", "proved"),
+        ("s = Sqrt(x); m = IsNaN(s); r = Where(m, s, low)", "breached"),
+        ("i = Cast<to=7>(x); r = Cast<to=1>(i)", "proved"),
+    ],
+)
+def test_a_guard_against_nan_counts_only_where_it_works(body, expected):
+    model = graph(body + "; y = Clip(r, low, high)", 1, edge=0.1, low=0.0, high=1.0)
+    assert outcome(judge(model, [(-1, 1)], [(0, 1)])) == expected
+
+
 def test_a_division_by_zero_at_one_input_is_found():
     model = graph("d = Sub(x, c); r = Div(d, d); y = Clip(r, low, high)", 1, c=0.3217, low=0.0, high=1.0)
     assert judge(model, [(-1, 1)], [(0, 1)]).evidence["counterexamples"] == [[np.float32(0.3217)]]

@@ -109,6 +109,10 @@ SAME_SHAPE = {
     "SiLU": "s = Sigmoid(x); t = Mul(x, s)",
     "square": "t = Mul(x, x)",
     "Where as a clamp": "m = Greater(x, high); t = Where(m, high, x)",
+    "guarded division": "m = Greater(x, half); r = Div(c, x); l = Sub(one, x); s = Log(l); t = Where(m, r, s)",
+    "guarded root": "m = LessOrEqual(high, x); l = Sub(x, half); s = Sqrt(l); t = Where(m, s, x)",
+    "NaN replaced": "s = Sqrt(x); a = Max(s, minus2); m = IsNaN(a); t = Where(m, c, a)",
+    "truncation": "i = Cast<to=7>(x); t = Cast<to=1>(i)",
     "half precision": "h = Cast<to=10>(x); v = CastLike(w, h); m = MatMul(h, v); a = Tanh(m); s = Mul(a, m);"
     "t = Cast<to=1>(s)",
     "double precision": "h = Cast<to=11>(x); s = Mul(h, h); a = Sub(s, h); t = Cast<to=1>(a)",
