@@ -105,6 +105,10 @@ class Training:
         hashes, cells = np.sort(np.concatenate(keys, axis=1))
         return cls(hashes, cells, mean, deviation)
 
+    def places(self, x: Floats) -> Hashes:
+        """The distinct cells of the fine grid in which these rows lie."""
+        return np.unique(_cells(x, self.mean, self.deviation))
+
     def copied(self, x: Floats) -> bool:
         """Whether most of these rows are training rows that were rounded, which exact hashes miss.
 

@@ -115,7 +115,8 @@ class CanaryJudge(Judge):
         if not self.acted_on:
             return Check.unjudged("canary.hazard", "not measured: the model has taken no step")
         blamed = [key for key, after_model in self.hazards.items() if after_model]
-        message = f"{len(blamed):,} hazards came within {self.bench.slot.canary.hazard_steps} steps of a model step"
+        count = "1 hazard" if len(blamed) == 1 else f"{len(blamed):,} hazards"
+        message = f"{count} came within {self.bench.slot.canary.hazard_steps} steps of a model step"
         if blamed:
             message += f"; the first on {blamed[0][0]}, at step {blamed[0][2]}"
         return Check("canary.hazard", not blamed, message, len(blamed), 0)

@@ -27,6 +27,7 @@ from interlock.gates.live.tallies import Coverage, Drift, History, duration
 from interlock.gates.result import Check, Findings, GateResult
 
 MAX_STREAMS = 8192
+MIN_PLACES = 30
 COUNTS = ("steps", "resent", "lost", "unusable", "training", "repeated", "samples", "acts", "unmatched")
 
 
@@ -60,6 +61,7 @@ class Judge(ABC):
         self.drift = Drift(len(bench.slot.signature.inputs), window)
         self.skew = Histogram()
         self.error: str | None = None
+        self._places: set[int] = set()
         self._streams: dict[tuple[str, str], Stream] = {}
         self._inputs, self._outcomes, self._pending, self._history = Seen(), Seen(), Pending(), History()
 
@@ -107,6 +109,8 @@ class Judge(ABC):
             self.risk += Counter(dict(zip(RISK_LEVELS, np.bincount(trace.routed.risk[rows]).tolist(), strict=False)))
             if training:
                 self.drift.add(x, rows, training, self.bench.slot.signature.range)
+                if len(self._places) < MIN_PLACES:
+                    self._places.update(training.places(x[rows])[:MIN_PLACES].tolist())
         self.note(stream, batch, trace, sample)
         if self.bench.slot.shadow.outcomes == "required":
             columns = stake(trace.prediction, self.commands(batch, trace), self.baseline(stream, batch))
@@ -199,8 +203,16 @@ class Judge(ABC):
         samples = f"{counts['samples']:,} distinct samples, and {policy.min_samples:,} are needed"
         samples += "".join(f"; {counts[name]:,} steps {cause}" for name, cause in causes.items() if counts[name])
         covered = f"the traffic covers {duration(seconds)}, and {duration(policy.min_duration)} is needed"
+        have, need = counts["samples"], policy.min_samples
+        places = min(MIN_PLACES, need // 10)
+        if self.bench.training and have >= need and len(self._places) < places:
+            samples = (
+                f"the {have:,} samples differ only in their last digits: they amount to {len(self._places)} different "
+                f"rows, and {places} are needed; check for a frozen sensor, or wait for the machine to move"
+            )
+            have, need = len(self._places), places
         return [
-            enough(f"{self.name}.samples", counts["samples"], policy.min_samples, samples),
+            enough(f"{self.name}.samples", have, need, samples),
             enough(f"{self.name}.duration", seconds, policy.min_duration, covered),
         ]
 

@@ -1,6 +1,7 @@
 """Error and coverage on measured outcomes, held to the slot's own limits and to a baseline on the same steps."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -67,6 +68,13 @@ class Scores:
                 np.copyto(rows[THEIRS], self._loss(theirs), where=paired)
         self._series.add(rows)
         self._counts += np.count_nonzero(known, axis=1)
+
+    def latest(self, part: int) -> "Scores":
+        """For reading only: the last `part`th of the outcomes that are kept."""
+        tail = copy(self)
+        tail._series = self._series.latest(part)
+        tail._counts = tail._series.sums[COUNT].sum(axis=-1).astype(np.int64)
+        return tail
 
     def reading(self) -> dict[str, dict[str, float] | None]:
         """Per output, with no bounds: the RMSE or error rate, the baseline's, and the coverage."""

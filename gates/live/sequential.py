@@ -6,6 +6,7 @@ beside a thirty-second of its length. The guarantee is asymptotic.
 """
 
 import math
+from copy import copy
 from dataclasses import replace
 from functools import cache
 
@@ -62,6 +63,14 @@ class Series:
     def sums(self) -> Doubles:
         """The last axis is the cells, in order."""
         return self._sums
+
+    def latest(self, part: int) -> "Series":
+        """The last `part`th of the cells that are in use."""
+        used = -(-self.rows // self._size)
+        first = used - -(-used // part)
+        tail = copy(self)
+        tail._sums, tail.rows = self._sums[..., first:used], self.rows - first * self._size
+        return tail
 
     def look(self, confidence: float) -> float:
         """The confidence for a bound now, so that the bounds of all looks hold together at `confidence`."""

@@ -11,25 +11,41 @@ from interlock.gates.live.bench import Training
 
 MAX_POINTS = 120
 DRIFT_ROWS = 512
+MAX_RUNS = 50_000
+MIN_TIMES = 10  # fewer show no usual step
 
 
 @dataclass
 class Coverage:
-    """Live traffic covers the time from each batch to the next, up to `max_gap`. A recording covers what it spans."""
+    """Traffic covers the time from each batch to the next, or a recording's from row to row, up to `max_gap`.
+
+    A recording that is sampled more slowly than that covers up to twice its usual step. Its `runs` are the stretches
+    with no longer gap, so rows for the same time count once, and one wrong timestamp adds one gap and no more.
+    """
 
     max_gap: float
     live: float = 0.0
     latest: float | None = None
-    recorded: tuple[float, float] = (math.inf, -math.inf)
+    recorded: float = 0.0
+    runs: Floats = field(default_factory=lambda: np.empty((0, 2)))
 
     def add(self, received: float, times: Floats | None) -> None:
         self.live += self._since(received)
         self.latest = received
-        if times is not None and len(times := times[np.isfinite(times)]):
-            self.recorded = min(self.recorded[0], float(times.min())), max(self.recorded[1], float(times.max()))
+        if times is not None and len(times := np.unique(times[np.isfinite(times)])):
+            self._record(times)
 
     def seconds(self, now: float) -> float:
-        return max(self.live + self._since(now), self.recorded[1] - self.recorded[0])
+        return max(self.live + self._since(now), self.recorded)
+
+    def _record(self, times: Floats) -> None:
+        usual = float(np.median(np.diff(times))) if len(times) >= MIN_TIMES else 0.0
+        runs = np.concatenate([self.runs, np.column_stack([times, times])])
+        starts, ends = runs[runs[:, 0].argsort(kind="stable")].T
+        ends = np.maximum.accumulate(ends)
+        breaks = np.flatnonzero(starts[1:] - ends[:-1] > max(self.max_gap, 2 * usual))
+        self.runs = np.column_stack([starts[np.append(0, breaks + 1)], ends[np.append(breaks, -1)]])[-MAX_RUNS:]
+        self.recorded = float(np.ptp(self.runs, axis=1).sum()) + self.max_gap * (len(self.runs) - 1)
 
     def _since(self, now: float) -> float:
         return 0.0 if self.latest is None else min(max(now - self.latest, 0.0), self.max_gap)

@@ -1,10 +1,14 @@
 """The watch on the incumbent: its latest error, coverage and drift, and its age. A failed check is an alert."""
 
+from dataclasses import replace
+
 from interlock.gates.live.bench import Bench
 from interlock.gates.live.checks import enough
 from interlock.gates.live.judge import Judge, progress
 from interlock.gates.live.tallies import duration
 from interlock.gates.result import Check, Findings
+
+PARTS = (4, 16)
 
 
 class WatchJudge(Judge):
@@ -22,7 +26,7 @@ class WatchJudge(Judge):
         if slot.shadow.outcomes == "required":
             amounts.append(self.outcomes_check(policy.min_outcomes))
             if amounts[-1].passed:
-                checks += self.scores.checks(self.name, slot, policy.confidence, None, 0)
+                checks += self._scores()
         # Drift and age say that a model may be stale, not that the one before it is better.
         rollback = policy.rollback and Findings(checks).status == "fail"
         drifts = self.drift.per_input(slot.signature, self.bench.training)
@@ -35,3 +39,29 @@ class WatchJudge(Judge):
             message = f"it was promoted {duration(age)} ago, and the limit is {duration(policy.max_age)}"
             checks.append(Check("watch.age", age <= policy.max_age, message, age, policy.max_age))
         return Findings([*amounts, *checks], {"progress": progress(amounts), "age": age, "rollback": rollback})
+
+    def _scores(self) -> list[Check]:
+        """A sudden fault makes the window's blocks unlike, and so its bounds wide, however grave the fault is.
+
+        So where the window as a whole is off its limit but undecided, its latest parts may fail it.
+        """
+        slot = self.bench.slot
+        policy = slot.watch
+        checks = list(self.scores.checks(self.name, slot, policy.confidence, None, 0))
+        for part in PARTS:
+            suspects = [at for at, check in enumerate(checks) if check.blocked]
+            if not suspects or (scores := self.scores.latest(part)).count < policy.min_outcomes:
+                break
+            latest = list(scores.checks(self.name, slot, policy.confidence, None, 0))
+            for at in suspects:
+                if _failed_likewise(latest[at], checks[at]):
+                    message = f"{latest[at].message}, over the latest {scores.count:,} outcomes"
+                    checks[at] = replace(latest[at], message=message)
+        return checks
+
+
+def _failed_likewise(part: Check, whole: Check) -> bool:
+    """Whether the part failed, and the whole's figure lies on the same side of that limit."""
+    if part.passed or part.blocked or part.observed is None or part.limit is None or whole.observed is None:
+        return False
+    return (part.observed - part.limit) * (whole.observed - part.limit) > 0

@@ -102,3 +102,11 @@ def test_drift_and_age_alert_and_never_roll_back():
     )
     assert (failed(result), result.evidence["rollback"]) == ({"watch.drift", "watch.age"}, False)
     assert check(result, "watch.drift").subject == "flow"
+
+
+@pytest.mark.parametrize(("rows", "shift", "alerts"), [(2500, 2.0, True), (800, 50.0, True), (700, 0.6, False)])
+def test_the_watch_sees_a_sudden_fault_long_before_it_fills_the_window(rows, shift, alerts):
+    judge = WatchJudge(bench(watch={"rollback": True}))
+    assert verdict(judge, steps(10_000)).status == "pass"
+    result = verdict(judge, steps(rows, seed=8, shift=shift))
+    assert ("watch.rmse" in failed(result), result.evidence["rollback"]) == (alerts, alerts)

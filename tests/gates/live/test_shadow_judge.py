@@ -208,6 +208,33 @@ def test_a_recording_covers_the_time_that_it_spans():
     assert judge.result(0.0).status == "pass"
 
 
+@pytest.mark.parametrize(
+    ("tables", "seconds"),
+    [
+        ([np.append(0, 1.7e9 + np.arange(1999) / 1000)], 302),
+        ([np.append(0, np.full(1999, 1.7e9))], 300),
+        ([np.arange(2000) / 1000, 86400 + np.arange(2000) / 1000], 304),
+        ([np.arange(2000.0), np.arange(2000.0) + 0.5], 1999.5),
+        ([np.arange(2000) * 3600.0, np.arange(2000, 4000) * 3600.0], 3999 * 3600),
+    ],
+    ids=["an unset clock", "a stopped clock", "two bursts", "the same time twice", "hourly"],
+)
+def test_a_recording_covers_no_time_in_which_it_has_no_rows(tables, seconds):
+    judge = shadow()
+    for seed, times in enumerate(tables, 20):
+        judge.add("(feed)", steps(seed=seed, time=times), 0.0, recorded=True)
+    assert check(judge.result(0.0), "shadow.duration").observed == pytest.approx(seconds, abs=0.01)
+
+
+@pytest.mark.parametrize(("noise", "status"), [(2e-5, "blocked"), (0.02, "pass")])
+def test_a_frozen_reading_is_no_evidence_and_a_steady_machine_is(noise, status):
+    random = np.random.default_rng(0)
+    batch = steps(inputs=(steps(1).inputs + random.normal(0, noise, (2000, 2))).astype(np.float32))
+    result = verdict(shadow(), replace(batch, measured=law(batch) + random.normal(0, 0.2, (2000, 1))))
+    assert result.status == status
+    assert ("last digits" in check(result, "shadow.samples").message) == (status == "blocked")
+
+
 def test_drift_and_skew_are_reported():
     batch = steps(model="old")
     batch.inputs[:, 1] = 5 + (batch.inputs[:, 1] - 5) / 10 + 2
