@@ -14,6 +14,7 @@ from interlock.artifacts.yamlfile import BadKey, Interval, Schema
 from interlock.gates import envelope
 from interlock.gates.case import Case, GatePolicy
 from interlock.gates.result import Check, Findings
+from interlock.gates.trained_range import trained_ranges
 
 if TYPE_CHECKING:
     from interlock.artifacts.dataset import Table
@@ -122,22 +123,21 @@ def _regime(
     if train is None or not len(train):
         yield Check("claims.regime", False, "a regime is claimed with no training rows to cover it; add `train`")
         return
-    extremes = np.array([(rows.x.min(axis=0), rows.x.max(axis=0)) for rows, _ in train.chunks()], dtype=np.float64)
-    lows, highs = extremes[:, 0].min(axis=0), extremes[:, 1].max(axis=0)
     names = slot.signature.input_names
+    covered = dict(zip(names, trained_ranges(train, list(range(len(names)))), strict=True))
     for key, interval in claimed.items():
         matches = [name for each in slot.inputs for name in each.names if _plain(key) in map(_plain, (name, each.name))]
         if not matches:
             yield Check("claims.regime", False, f"a regime is claimed for {key!r}, which is not an input", subject=key)
         for name in matches:
-            low, high = float(lows[names.index(name)]), float(highs[names.index(name)])
+            low, high = covered[name]
             least, most = np.array(interval, dtype=np.float32).tolist()
             passed = max(low - least, most - high) <= slack * (high - low)
             observed, limit = (least, low) if low - least > most - high else (most, high)
             message = (
                 f"{name}: the claimed regime is {_span(*interval)}, and the training data covers {_span(low, high)}"
             )
-            advice = "" if passed else "; claim less, or train on data that reaches that far"
+            advice = "" if passed else ", stray rows aside; claim less, or train on data that reaches that far"
             yield Check("claims.regime", passed, message + advice, observed, limit, name)
 
 

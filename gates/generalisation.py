@@ -7,7 +7,6 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from interlock.artifacts.candidate import Names
-from interlock.artifacts.dataset_table import Table
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.slot import Column, Slot
 from interlock.artifacts.yamlfile import BadKey, Schema, Share
@@ -18,6 +17,7 @@ from interlock.gates.generalisation_bands import Band, Errors, banded, labelled_
 from interlock.gates.holdout import HoldoutPolicy, obstacles, per_output, rows_needed
 from interlock.gates.result import Check, Findings
 from interlock.gates.statistics.proportion import trials_needed
+from interlock.gates.trained_range import trained_ranges
 
 # A few stray rows at each end do not widen what a model was trained on.
 STRAYS = 4
@@ -97,7 +97,7 @@ def judge(case: Case, policy: Policy) -> Findings:
     if train is None or not len(train):
         raise BadEnvironment("there are no training rows: set `data.train` in the slot, or `train` in the candidate")
     columns = policy.columns(case.slot)
-    trained = dict(zip(columns, _trained_ranges(train, columns), strict=True))
+    trained = dict(zip(columns, trained_ranges(train, columns, STRAYS), strict=True))
     checks = [_coverage(case, policy, column, *trained[column]) for column in columns]
     if unfit := obstacles(case, policy, "generalisation"):
         return Findings(checks + unfit)
@@ -162,15 +162,6 @@ def judge(case: Case, policy: Policy) -> Findings:
             tracked |= found.evidence.get("tracked", {})
     note = "; ".join(notes[:3]) or "not measured outside the trained range: too few labelled rows lie there"
     return Findings(checks, evidence | {"tracked": tracked}, note)
-
-
-def _trained_ranges(train: Table, columns: list[int]) -> list[tuple[float, float]]:
-    keep = 1 + min(STRAYS, len(train) // 100)
-    ends = np.empty((0, len(columns)), dtype=np.float32)
-    for rows, _ in train.chunks():
-        ends = np.sort(np.concatenate([ends, rows.x[:, columns]]), axis=0)
-        ends = np.concatenate([ends[:keep], ends[-keep:]]) if len(ends) > 2 * keep else ends
-    return list(zip(ends[keep - 1].tolist(), ends[-keep].tolist(), strict=True))
 
 
 def _coverage(case: Case, policy: Policy, column: int, first: float, last: float) -> Check:
