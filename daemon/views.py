@@ -22,7 +22,7 @@ def candidate_view(reader: Reader, store: Store, candidate: Candidate) -> dict[s
         "names": reader.names(candidate),
         "state": candidate.state,
         "reason": candidate.reason,
-        "progress": progress and progress["step"],
+        "progress": progress["step"] if progress and candidate.state is State.RECEIVED else None,
         "received_at": candidate.received_at,
         "changed_at": candidate.changed_at,
         "awaits_approval": awaits_approval(candidate),

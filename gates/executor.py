@@ -3,6 +3,7 @@
 A job is a function and one argument that holds all it needs, so its result cannot depend on who ran it.
 """
 
+import logging
 import os
 import signal
 import threading
@@ -81,6 +82,8 @@ class Workers(Executor):
             import distributed
         except ImportError:
             raise BadEnvironment("the site names a Dask scheduler: pip install 'interlock[cluster]'") from None
+        # It logs a lost scheduler as a traceback, and in our logs those mean a bug. The job's failure tells of it.
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         try:
             client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -139,5 +142,10 @@ def run_jobs(
         if isinstance(error, TimeoutError):
             raise BadEnvironment(f"no job ended within {patience:g} s: it hangs, or there is no free worker") from None
         if isinstance(error, executor.losses if isinstance(executor, Workers) else BrokenExecutor):
-            raise BadEnvironment(f"a worker was lost ({type(error).__name__}: {error})") from None
+            cause = (
+                f"{type(error).__name__}: {error}"
+                if str(error)
+                else "its jobs were cancelled, as when a scheduler stops"
+            )
+            raise BadEnvironment(f"a worker was lost ({cause})") from None
         raise
