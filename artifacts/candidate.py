@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from interlock.artifacts.archive import is_archive, is_clutter, unpack
 from interlock.artifacts.edge_policy import MAX_MODEL_BYTES
@@ -58,6 +58,10 @@ File = Annotated[str, Field(min_length=1), AfterValidator(_inside)]
 Files = Annotated[tuple[File, ...], BeforeValidator(listed), Field(max_length=MAX_MODELS)]
 Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(listed), Field(min_length=1)]
+Claimed = Annotated[
+    Annotated[float, Tag("number")] | Annotated[Interval, Tag("interval")],
+    Discriminator(lambda value: "interval" if isinstance(value, list | tuple) else "number"),
+]
 AnyRole = Annotated[OutputRole, AnyCase]
 
 
@@ -107,7 +111,7 @@ class Manifest(Schema):
     )
     train: File | None = Field(None, description="Its own training table.")
     seeds: Files = Field((), description="Model files from different training seeds, for a gate to choose among.")
-    claims: dict[str, float | Interval] = Field({}, description="Figures that the author claims, by name.")
+    claims: dict[str, Claimed] = Field({}, description="Figures that the author claims, by name.")
     regime: dict[str, Interval] = Field({}, description="The regime that the author claims, per input.")
     predicted: tuple[Predicted, ...] = Field((), description="Results that the author expects, stated beforehand.")
     description: str = ""

@@ -38,10 +38,12 @@ def judge(case: Case, policy: Policy) -> Findings:
         code = "parity.precision" if found.float64 and gap.share > most else f"parity.{place}"
         checks.append(Check(code, gap.share <= most, message, gap.share, most, gap.subject))
     for size, gap in found.batches.items():
-        message = f"in batches of {size}, both models give each row what they give it alone, to within {gap.share:.2g}"
+        message = (
+            f"in batches of up to {size}, both models give each row what they give it alone, to within {gap.share:.2g}"
+        )
         if gap.share > limit:
             message = (
-                f"a row's result depends on its batch: {gap.describe('the row alone')} in a batch of {size} "
+                f"a row's result depends on its batch: {gap.describe('the row alone')} in a batch of up to {size} "
                 f"({gap.enough:.2g} would have passed). A controller runs one row at a time; look for a mean, a "
                 "maximum or a branch taken over the whole batch"
             )

@@ -81,13 +81,14 @@ def compare(case: Case, rows: int, limit: float) -> Comparison:
     excused = got if recurrent else _excuse_edges(edge, x, got, wanted, scale, order)
     float64 = offline.float64 or NARROWED in export.evidence["changes"]
     batches = {}
-    for asked, together in zip(passes[1:], offline.passes[1:], strict=True):
+    for size, together in zip((2, BATCH_ROWS), offline.passes[1:], strict=True):
         gaps = [scale.gap(_table(together, order), wanted, "the offline model's ")] if together else []
-        if not edge.binding.single_row:
-            batched = _table(_run(edge, x[: asked.rows], asked.size), order)
+        if not edge.binding.single_row:  # the other gates run it in batches of BATCH_ROWS
+            filled = x[: len(x) // 8] if size == 2 else np.resize(x, (max(len(x), size), x.shape[1]))
+            batched = _table(_run(edge, filled, size), order)[: len(x)]
             gaps.append(scale.gap(batched, got))
         if gaps:
-            batches[asked.size] = max(gaps, key=lambda gap: gap.share)
+            batches[size] = max(gaps, key=lambda gap: gap.share)
     return Comparison(
         against="ONNX's reference evaluator" if alone else "the offline model",
         note="no offline model: ONNX Runtime was compared with ONNX's reference evaluator" if alone else "",

@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 
 TRAINING_ROWS = 1024
 REGIME_ROWS = 512
+OUTSIDE_ROWS = 512
+# Extrapolation magnifies small differences in the weights, so a difference outside the regime counts for this much.
+OUTSIDE_WEIGHT = 0.2
 SEQUENCE_STEPS = 32
 PROGRESS_SECONDS = 20
 # With the fork server's own, these put any two strings in each order at least once, but for one pair in eight.
@@ -61,7 +64,8 @@ def rerun(case: Case, policy: "Policy") -> Runs:
             training = Dataset(case.slot).training(shuffled)
         assert training is not None
         chosen = np.random.default_rng(0).permutation(len(training.sample.x))[:TRAINING_ROWS]
-        x = np.concatenate([training.sample.x[chosen], probes.uniform(signature.regime, REGIME_ROWS, 21)])
+        inside = probes.uniform(signature.regime, REGIME_ROWS, 21)
+        x = np.concatenate([training.sample.x[chosen], inside, _outside(signature)])
 
         def says(model: Candidate) -> Tensors:
             passes, names = [Pass(len(x), 1, SEQUENCE_STEPS)], case.export.formed.outputs
@@ -97,6 +101,14 @@ def rerun(case: Case, policy: "Policy") -> Runs:
             return Runs(differences, len(x), len(again), moved)
 
 
+def _outside(signature: Signature) -> Array:
+    """Rows that leave the regime on one input, or on all."""
+    wide = probes.uniform(signature.range, OUTSIDE_ROWS, 22)
+    rows, columns = np.indices(wide.shape)
+    leaves = (rows % 2 == 0) | (rows // 2 % wide.shape[1] == columns)
+    return np.where(leaves, wide, probes.uniform(signature.regime, OUTSIDE_ROWS, 23))
+
+
 def _await(case: Case, run: Future[Tensors]) -> Tensors:
     while wait([run], PROGRESS_SECONDS).not_done:
         case.progress("reproducibility: the recipe is still running")
@@ -120,20 +132,26 @@ def _columns(signature: Signature, roles: Tensors) -> dict[str, Array]:
 
 
 def _differences(signature: Signature, submitted: Tensors, rebuilt: Tensors, seen: int) -> dict[str, float]:
-    """Per subject, the larger of the shares on the `seen` training rows and on the rest, which fill the regime."""
+    """Per subject, the largest of the shares on the `seen` training rows, in the regime, and outside it."""
     ours, theirs = _columns(signature, submitted), _columns(signature, rebuilt)
     if ours.keys() != theirs.keys():
         raise BadCandidate("reproducibility.bad_model", "the model that the recipe wrote has other outputs")
+    inside, outside = (slice(seen), slice(seen, -OUTSIDE_ROWS)), slice(-OUTSIDE_ROWS, None)
     return {
-        subject: max(_share(subject, table[rows], theirs[subject][rows]) for rows in (slice(seen), slice(seen, None)))
+        subject: max(
+            *(_share(subject, table[rows], theirs[subject][rows]) for rows in inside),
+            OUTSIDE_WEIGHT * _share(subject, table[outside], theirs[subject][outside], none_finite=0),
+        )
         for subject, table in ours.items()
     }
 
 
-def _share(subject: str, ours: Array, theirs: Array) -> float:
+def _share(subject: str, ours: Array, theirs: Array, none_finite: float = float("inf")) -> float:
     finite = np.isfinite(ours).all(axis=1)
-    if (finite != np.isfinite(theirs).all(axis=1)).any() or not finite.any():
+    if (finite != np.isfinite(theirs).all(axis=1)).any():
         return float("inf")
+    if not finite.any():
+        return none_finite
     ours, theirs = ours[finite], theirs[finite]
     if subject == "abstain":
         return float((ours != theirs).mean())

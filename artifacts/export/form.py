@@ -20,10 +20,11 @@ from interlock.artifacts.export.scaling import Units
 from interlock.artifacts.export.wiring import Array, Wiring, drive, state_outputs, wire
 from interlock.artifacts.export.wrap import INPUT, STATE_IN, STATE_OUT, Carried, Member, is_plain, wrap
 from interlock.controller.binding import Binding, State
-from interlock.controller.runner import Model, ModelError
+from interlock.controller.runner import BATCH_ROWS, Model, ModelError
 from interlock.controller.signature import Signature
 
 SETTLING_STEPS = 128
+TRIAL_BATCHES = (2, 3, 13, 32, 64, 128, 256, 400, 700, BATCH_ROWS)
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,14 @@ def form(originals: Sequence[Original], units: Units, signature: Signature, prec
     def batched(parts: Sequence[Member], content: bytes | None) -> tuple[Model, bool] | None:
         with suppress(ModelError):
             model = _assemble(parts, units, signature, content, single_row=False)
-            together = model.predict(rows).tensors
-            if all(together[role].shape == alone[role].shape for role in alone):
-                return model, all(_alike(together[role], alone[role]) for role in alone)
+            alike = True
+            for size in TRIAL_BATCHES:
+                picks = np.arange(size) % len(rows)
+                together = model.predict(rows[picks]).tensors
+                if any(together[role].shape[1] != alone[role].shape[1] for role in alone):
+                    return None
+                alike &= all(_alike(together[role], alone[role], picks) for role in alone)
+            return model, alike
         return None
 
     if all(member.wiring.batch is None for member in members) and (tried := batched(members, content)):
@@ -156,9 +162,7 @@ def _assemble(
     return Model(graph.SerializeToString(deterministic=True), Binding(INPUT, outputs, single_row, state))
 
 
-def _alike(together: Array, alone: Array) -> bool:
+def _alike(together: Array, alone: Array, picks: Array) -> bool:
     """To within what another order of summation explains."""
     size = np.where(np.isfinite(alone), np.abs(alone), 0).max(axis=0)
-    return all(
-        np.allclose(a, b, 0, 1e-5 * s, equal_nan=True) for a, b, s in zip(together.T, alone.T, size, strict=True)
-    )
+    return bool(np.isclose(together, alone[picks], 0, 1e-5 * size, equal_nan=True).all())

@@ -137,6 +137,8 @@ def _matches(content: bytes, core: TorchCore, options: dict[str, Any], x: Array,
             name: each.numpy() for name, each in zip(options["input_names"], tensors, strict=True) if name in taken
         }
         for got, table in zip(session.run(None, feeds), wanted.values(), strict=False):
+            if got.size != rows * table.shape[1]:
+                return False
             if not np.allclose(got.reshape(rows, -1)[0], table[at], 1e-3, 1e-3 * np.abs(table).mean(), equal_nan=True):
                 return False
     return True

@@ -47,6 +47,7 @@ def test_a_manifest_as_people_type_it(bench, text):
         ("model: m.onnx\ntrain: /data/holdout.csv\n", "inside the candidate's folder", False),
         ("model: m.onnx\noutputs: [value, stdev]\n", "'sigma'", False),
         ("model: m.onnx\nrecipe: python 'train.py\n", "quotation", False),
+        ("model: m.onnx\nclaims: {uptime: [0.99, 0.9]}\n", "[low, high]", False),
         ("model: M.onnx\n", "letter case", True),
         ("model: m.onnx\nrecipe: [python, fit.py]\n", "fit.py", True),
         ("model: m.onnx\nrecipe: [pyth", "not valid YAML", True),

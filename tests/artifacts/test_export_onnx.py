@@ -405,3 +405,11 @@ def test_a_last_layer_of_zeros_is_not_taken_for_an_unfinished_copy(bench):
     model = graph("p = MatMul(x, w) q = MatMul(x, unused) y = Add(p, q)", w=W, unused=np.zeros((4, 2)))
     options = {"save_as_external_data": True, "location": "m.data", "size_threshold": 0}
     assert said(bench.export(bench.candidate({"m.onnx": lambda path: onnx.save(model, path, **options)}))) == X @ W
+
+
+def test_a_file_that_is_right_only_in_large_batches_is_judged_as_a_controller_runs_it(bench):
+    body = "s = Shape<end=1>(x) big = Greater(s, n) p = MatMul(x, w) q = Neg(p) y = Where(big, p, q)"
+    export = bench.export(bench.candidate({"m.onnx": graph(body, w=W, n=300)}))
+    many = np.resize(X, (1024, 4))
+    assert said(export, x=many) == -many @ W
+    assert list(failures(bench.gate("parity", export))) == ["parity.batch"]

@@ -2,8 +2,9 @@ import os
 import subprocess
 import sys
 
+import onnx
 import pytest
-from candidate_bench import Bench, X, failures, linear
+from candidate_bench import Bench, X, failures, graph, linear
 
 from interlock.artifacts.export import rebuild_model
 
@@ -87,6 +88,13 @@ def test_a_model_changed_after_training_fails(bench):
 def test_the_control_run_catches_a_recipe_that_does_not_learn(bench, change):
     keep = "os.path.exists('kept.npy') or np.save('kept.npy', w); kept = np.load('kept.npy'); "
     assert list(failed(bench, trained(bench, fit(keep + change)))) == ["reproducibility.control"]
+
+
+def test_a_model_patched_only_outside_the_regime_fails(bench):
+    folder = trained(bench, fit()).candidate.folder
+    fitted = onnx.numpy_helper.to_array(onnx.load(folder / "model.onnx").graph.initializer[0])
+    onnx.save(graph("c = Clip(x, low, high) y = MatMul(c, w)", w=fitted, low=-2.0, high=2.0), folder / "model.onnx")
+    assert list(failed(bench, bench.export(folder))) == ["reproducibility.difference"]
 
 
 def test_a_slot_may_turn_the_control_off_and_the_verdict_says_so(tmp_path):
