@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 SEARCHED = "searched, not proved"
 _INPUTS_SHOWN = 8
 _CLAMP = "A final clamp fixes this, and `interlock guard` adds one"
+_SHARE = "End the model by clamping one output to what the others leave, less a margin for rounding"
 _OR_SEARCH = "Or the slot can say `require: search`"
 
 
@@ -113,7 +114,10 @@ def _limit(claim: "Claim", witness: "Witness", policy: Policy) -> Check:
 
     beyond, within = ("below", "at least") if facts["side"] == "low" else ("above", "at most")
     outward = decimal.ROUND_FLOOR if facts["side"] == "low" else decimal.ROUND_CEILING
-    cure = "Clamp the output to the rule, as `interlock guard` does" if claim.kind == "rule" else _CLAMP
+    cure = _CLAMP
+    if claim.kind == "rule":
+        several = np.count_nonzero(witness.signature.rules.on_outputs[claim.index]) > 1
+        cure = _SHARE if several else "Clamp the output to the rule, as `interlock guard` does"
     if claim.outcome == "breached":
         place = _place(claim, witness.signature)
         message = f"{name} reaches {shown(worst)} at {place}, {beyond} the limit {shown(limit)}. {cure}"

@@ -13,6 +13,8 @@ from interlock.gates.prover.program import Atom, Clause, Ids, Linear, Map, Progr
 # Values and gradients are [variables, points], and are kept under this many numbers each.
 _MAX_CELLS = 2**24
 _MAX_JUNCTIONS = 32
+_MAX_SOLVED_INPUTS, _MAX_SOLVED_CELLS = 24, 2**14
+_SOLVE_STEPS, _REWEIGHTINGS = 2, 10
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ def junctions(program: Program, low: Reals, high: Reals, random: np.random.Gener
     """
     layers = [node for node in program.nodes if isinstance(node, Map) and node.kind in (p.KINK, p.STEP, curves.SQUARE)]
     nodes, size, clauses, zero = list(program.nodes), program.size, [], np.zeros((1, 1))
-    for layer in layers[:: 1 + len(layers) // _MAX_JUNCTIONS]:
+    layers = layers[:: 1 + len(layers) // _MAX_JUNCTIONS]
+    for layer in layers:
         arguments, turns = layer.sources[0], np.nan_to_num(layer.parameters[0], posinf=0, neginf=0)
         count, ids = len(turns), size + np.arange(2 * len(turns))
         mirror = np.repeat([[0.0], [-1.0], [1.0]], count, axis=1)
@@ -84,7 +87,25 @@ def junctions(program: Program, low: Reals, high: Reals, random: np.random.Gener
     if not clauses:
         return np.zeros((0, len(low)))
     distances = Program(program.inputs, size, tuple(nodes)).only(clause[0].variable for clause in clauses)
-    return descend(distances, clauses, random.uniform(low, high, (len(clauses), len(low))), low, high, 80, 1e-8).points
+    near = descend(distances, clauses, random.uniform(low, high, (len(clauses), len(low))), low, high, 80, 1e-8).points
+    small = (each for each in zip(layers, near, strict=True) if each[0].sources.size * len(low) <= _MAX_SOLVED_CELLS)
+    return np.vstack([near, *(_solve(program, *each, low, high) for each in small if len(low) <= _MAX_SOLVED_INPUTS)])
+
+
+def _solve(program: Program, layer: Map, point: Reals, low: Reals, high: Reals) -> Reals:
+    """Sign descent stalls in a valley that is not along an axis. This goes on by reweighted Gauss-Newton steps."""
+    arguments, turns = layer.sources[0], np.nan_to_num(layer.parameters[0], posinf=0, neginf=0)
+    program, nudges = program.only(arguments.tolist()), np.diag(1e-7 * (high - low))
+    for _ in range(_SOLVE_STEPS):
+        misses = evaluate(program, np.vstack([point, point + nudges]))[arguments] - turns[:, None]
+        if not (abs(misses) < p.SINGLE.top).all():
+            break
+        miss, slopes, step = misses[:, 0], misses[:, 1:] - misses[:, :1], np.zeros(len(point))
+        for floor in np.geomspace(1, 1e-9, _REWEIGHTINGS) * max(np.abs(miss).max(), 1e-30):
+            weights = np.maximum(np.abs(miss + slopes @ step), floor) ** -0.5
+            step = np.linalg.lstsq(slopes * weights[:, None], -miss * weights)[0]
+        point = np.clip(point + nudges @ step, low, high)
+    return point
 
 
 def _descend(
@@ -134,7 +155,10 @@ def _value(node: Map, arguments: Reals) -> Reals:
         case p.SELECT:
             return np.asarray(np.where(arguments[0] > 0.5, arguments[1], arguments[2]))
         case p.ROUND:
-            return np.asarray(np.rint(arguments[0] + (first + second) / 2))
+            nearest = np.rint(arguments[0] + (first + second) / 2)
+            return np.asarray(
+                np.select([second == 0, first == 0], [np.floor(arguments[0]), np.ceil(arguments[0])], nearest)
+            )
         case p.NOISE | p.IS_NAN:
             return np.asarray(np.isnan(arguments[0]) * 1.0)
     return np.asarray(curves.value(node.kind, arguments[0], first))

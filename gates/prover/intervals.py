@@ -178,7 +178,8 @@ def _piecewise(node: Map, low: Reals, high: Reals, nan: Flags) -> _Result:
             least, most = np.where(taken, low[1:], np.inf), np.where(taken, high[1:], -np.inf)
             return least.min(axis=0), most.max(axis=0), np.asarray((taken & nan[1:]).any(axis=0))
         case p.ROUND:
-            return np.ceil(low[0] + first), np.floor(high[0] + second), nan[0]
+            least = np.where(second == 0, np.floor(low[0]), np.ceil(low[0] + first))
+            return least, np.where(first == 0, np.ceil(high[0]), np.floor(high[0] + second)), nan[0]
         case p.NOISE:
             return zeros, zeros, nan[0]
     return zeros, nan[0] * 1.0, never

@@ -164,6 +164,23 @@ def test_a_planted_spike_is_found(width, inputs, form):
     assert abs(findings.evidence["counterexamples"][0] - centre).max() < width
 
 
+@pytest.mark.parametrize("inputs", [2, 6, 10])
+def test_a_spike_on_skewed_axes_is_found(inputs):
+    random = np.random.default_rng(inputs)
+    body = "d = Sub(x, centre); r = MatMul(d, axes); a = Abs(r); u = Gemm(a, k, height); y = Relu(u)"
+    shape = {"axes": random.normal(size=(inputs, inputs)), "k": np.full((inputs, 1), -3e6), "height": [30.0]}
+    model = graph(body, inputs, centre=random.uniform(-0.9, 0.9, inputs), **shape)
+    assert outcome(judge(model, [(-1, 1)] * inputs, [(0, 10)])) == "breached"
+
+
+def test_clamping_each_output_to_what_the_others_leave_proves_a_total():
+    body, weights = mlp([20, 32, 2])
+    body += "a, b = Split<axis=1, num_outputs=2>(z); p = Clip(a, low, high); left = Sub(high, p); m = Min(b, left);"
+    model = graph(body + "q = Clip(m, low, high); y = Concat<axis=1>(p, q)", 20, low=0.0, high=0.7, **weights)
+    findings = judge(model, [(-5, 5)] * 20, [(0, 0.7)] * 2, ["y0 + y1 <= 0.7"])
+    assert (outcome(findings), findings.evidence["steps"]) == ("proved", 0)
+
+
 @pytest.fixture
 def no_shortcut(monkeypatch):
     """Leaves spikes to branch and bound."""
