@@ -207,8 +207,8 @@ class Judge(ABC):
         places = min(MIN_PLACES, need // 10)
         if self.bench.training and have >= need and len(self._places) < places:
             samples = (
-                f"the {have:,} samples differ only in their last digits: they amount to {len(self._places)} different "
-                f"rows, and {places} are needed; check for a frozen sensor, or wait for the machine to move"
+                f"the {have:,} samples differ only in their last digits: {places} clearly different rows are needed, "
+                f"and they give {len(self._places)}; check for a frozen sensor, or wait for the machine to move"
             )
             have, need = len(self._places), places
         return [
