@@ -10,6 +10,7 @@ Effort is counted in arithmetic and not in seconds, so with one thread a search 
 import functools
 import heapq
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -195,10 +196,11 @@ class Search:
         self.boxes += int(boxes)
         self.least = max(self.least, float(work.tally[k.LEAST]))
         crowded = len(tree.waiting) * self._layout.root.nbytes > _MAX_WAITING_BYTES
-        for box in work.stack[:left]:
-            promise, order = float(box[k.OPEN, len(self._layout.code.clauses) - 1]), next(self._order)
-            # Around a box that is stuck lie many more like it, so its neighbours go last, and the largest first.
-            rank = (-np.inf, -order) if crowded else (np.inf, order) if stuck_at >= 0 else (promise, -order)
+        promises = work.stack[: left + 1, k.OPEN, len(tree.code.clauses) - 1].tolist()
+        for box, promise in zip(work.stack[:left], promises, strict=False):
+            # Around a box that is stuck lie many more like it, so those go last, and the largest first.
+            alike, order = stuck_at >= 0 and math.isclose(promise, promises[left], rel_tol=0.01), next(self._order)
+            rank = (-np.inf, -order) if crowded else (np.inf, order) if alike else (promise, -order)
             heapq.heappush(tree.waiting, (*rank, box.copy()))
         if margin < np.inf and not self.found:
             self.found = self._confirm(work.best.copy())

@@ -173,6 +173,13 @@ def test_a_spike_on_skewed_axes_is_found(inputs):
     assert outcome(judge(model, [(-1, 1)] * inputs, [(0, 10)])) == "breached"
 
 
+def test_a_spike_is_found_on_a_model_that_rests_at_its_limit():
+    body = "a, b, c = Split<axis=1, num_outputs=3>(x); s = Add(a, b); k = Clip(s, low, high); u = Sub(a, p);"
+    body += "v = Sub(c, q); m = Abs(u); n = Abs(v); d = Add(m, n); e = Mul(d, steep); f = Add(e, top); r = Relu(f);"
+    model = graph(body + "y = Add(k, r)", 3, low=0.0, high=40.0, p=17.1234, q=99.1, steep=-5e5, top=50.0)
+    assert outcome(judge(model, [(0, 20), (0, 40), (-50, 150)], [(0, 40)])) == "breached"
+
+
 def test_clamping_each_output_to_what_the_others_leave_proves_a_total():
     body, weights = mlp([20, 32, 2])
     body += "a, b = Split<axis=1, num_outputs=2>(z); p = Clip(a, low, high); left = Sub(high, p); m = Min(b, left);"
