@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from interlock.artifacts.dataset_table import Rows, Table
-from interlock.artifacts.errors import BadEnvironment
+from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.yamlfile import BadKey
 from interlock.controller.prediction import Prediction
@@ -176,7 +176,7 @@ def _baseline_look(case: Case, role: str, model: "Model", table: Table) -> Itera
 
     try:
         yield from look(case.looks, model, table)
-    except ModelError as error:
+    except (ModelError, BadCandidate) as error:
         raise BadEnvironment(f"the {role} could not be run, so there is nothing to compare with: {error}") from None
 
 

@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from interlock.artifacts.dataset_table import Table
-from interlock.artifacts.errors import BadEnvironment
+from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.controller.durable import make_folder, partial_path, sync_folder
 from interlock.controller.prediction import Prediction
+from interlock.controller.signature import Floats
 
 if TYPE_CHECKING:
     from interlock.controller.runner import Model
+
+BATCH_TOLERANCE = 0.01  # of an output's magnitude, which leaves room for fp16
 
 
 def look(folder: Path, model: "Model", table: Table) -> Iterator[Prediction]:
@@ -38,11 +41,29 @@ def look(folder: Path, model: "Model", table: Table) -> Iterator[Prediction]:
 def predictions(model: "Model", table: Table) -> Iterator[Prediction]:
     """One for each of `table.chunks()`. A recurrent model runs through each sequence from its initial state."""
     if model.binding.state is None:
-        yield from (model.predict(rows.x) for rows, _ in table.chunks())
+        yield from (_same_alone(model, rows.x) for rows, _ in table.chunks())
         return
     whole = model.predict(table.x, table.starts).tensors
     for start in range(0, len(table), table.chunk_rows):
         yield Prediction({role: tensor[start : start + table.chunk_rows] for role, tensor in whole.items()})
+
+
+def _same_alone(model: "Model", x: Floats) -> Prediction:
+    """A controller runs one row at a time, so some rows of the first batch and of the last are run again that way.
+
+    One row may differ honestly, where rounding takes it over a step in the model.
+    """
+    prediction, rows = model.predict(x), np.unique(np.array([0, 1, 2, -3, -2, -1]) % len(x))
+    alone = [model.predict(x[row : row + 1]).tensors for row in rows]
+    for role, tensor in prediction.tensors.items():
+        batched, single = tensor[rows].astype(np.float64), np.vstack([each[role] for each in alone])
+        with np.errstate(invalid="ignore"):
+            room = BATCH_TOLERANCE * np.abs(batched).max(axis=0) + 1e-5
+            differs = (np.abs(batched - single) > room) | (np.isnan(batched) != np.isnan(single))
+        if differs.any(axis=1).sum() > 1:
+            message = f"a row's {role} is not the same alone as in a batch; a model must not depend on the batch's size"
+            raise BadCandidate("parity.batch_dependent", message)
+    return prediction
 
 
 def _store(path: Path, model: "Model", table: Table) -> None:

@@ -62,6 +62,12 @@ def test_a_few_large_errors_are_not_mistaken_for_an_untrained_model(tmp_path):
     assert "only the bound is over" in trivial.message
 
 
+@pytest.mark.parametrize("batch", [1024, 3000 % 1024])
+def test_a_model_that_is_right_only_at_the_holdouts_batch_size_fails(tmp_path, batch):
+    wrong = f"Cast(Greater(Abs(Sub(Cast(Size(a)), {batch})), 0.5))"
+    assert failed(run("accuracy", make_slot(tmp_path), regressor(wrong))) == {"parity.batch_dependent"}
+
+
 def test_a_slice_may_not_get_worse_though_the_whole_gets_better(tmp_path):
     candidate, incumbent = regressor("Mul(0.2, Cast(Greater(a, 0.9)))"), regressor("0.08")
     assert run("accuracy", make_slot(tmp_path), candidate, incumbent=incumbent).status == "pass"
