@@ -13,6 +13,8 @@ import typer
 from interlock.artifacts.errors import BadConfig
 from interlock.daemon.commands import BAD_USAGE, REFUSED, Json, app
 
+# Many models under this size stay loaded, because tables come back to them.
+_SMALL_BYTES = 4 * 2**20
 _INSTANCES = typer.Option(metavar="FILE.csv", help="Many properties: a table with the columns onnx, vnnlib, timeout_s.")
 
 
@@ -41,7 +43,7 @@ def verify(
     from interlock.gates.prover.vnnlib import read_property
 
     rows = read_instances(instances) if instances else [Instance(Path(), str(model), str(spec), timeout or 300.0)]
-    network = functools.lru_cache(maxsize=64)(prover.Network)
+    small, large = (functools.lru_cache(maxsize=count)(prover.Network) for count in (64, 1))
     load_kernel()
     # The search has threads of its own, and numpy's would only spin beside them.
     threadpool_limits(1)
@@ -50,7 +52,8 @@ def verify(
         started = time.perf_counter()
         try:
             claim, seconds = read_property(row.folder / row.vnnlib), min(row.timeout_s, timeout or math.inf)
-            loaded = network(row.folder / row.onnx)
+            path = row.folder / row.onnx
+            loaded = (small if path.stat().st_size < _SMALL_BYTES else large)(path)
             seconds -= time.perf_counter() - started
             verdict = prover.verify(loaded, claim, seconds, threads or len(os.sched_getaffinity(0)))
             status = max(status, 0 if verdict.result == "holds" else REFUSED)
