@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from interlock.controller.signature import Floats, Mask
 
+SKETCH_SIZE = 512
 CHUNK_CELLS = 1 << 19
 IN_MEMORY_BYTES = 64 << 20
 SAMPLE_ROWS = 50_000
@@ -93,7 +94,8 @@ class Table:
 
     `x`, `y`, `groups` and `time` load whole columns; `chunks` and `sample` keep memory flat. A table without labels
     has a `y` of no columns (`ood` may have labels, NaN where blank).
-    `dropped` counts the rows left out for a blank or bad reading.
+    `dropped` counts the rows left out for a blank or bad reading. `sketch` holds the smallest hashes of its rows:
+    two tables' sketches estimate how many rows they share.
     """
 
     def __init__(self, name: str = "table") -> None:
@@ -101,6 +103,7 @@ class Table:
         self.dropped = 0
         self._spools: dict[str, Spool] = {}
         self._content = self._order = 0
+        self.sketch: NDArray[np.uint64] = np.empty(0, np.uint64)
 
     @classmethod
     def of(cls, x: Floats, y: Floats | None = None, groups: Any = None, time: Any = None, name: str = "table") -> Self:
@@ -116,6 +119,10 @@ class Table:
         if rows.groups is not None:
             places += _mix(np.ascontiguousarray(rows.groups).view(np.uint64))
         self._content += int(hashes.sum())
+        if len(self.sketch) == SKETCH_SIZE:
+            self.sketch = np.union1d(self.sketch, hashes[hashes < self.sketch[-1]])[:SKETCH_SIZE]
+        else:
+            self.sketch = np.union1d(self.sketch, hashes)[:SKETCH_SIZE]
         self._order += int(_mix(hashes + places).sum())
         for name, part in rows.parts.items():
             if name not in self._spools:

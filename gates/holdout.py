@@ -19,7 +19,7 @@ from interlock.artifacts.yamlfile import BadKey
 from interlock.controller.prediction import Prediction
 from interlock.controller.signature import Box, Floats, Mask
 from interlock.gates.case import Case, GatePolicy
-from interlock.gates.looks import look
+from interlock.gates.looks import budgets, look
 from interlock.gates.result import Check
 from interlock.gates.statistics.blocks import Cells, cells_of
 
@@ -39,7 +39,8 @@ class HoldoutPolicy(GatePolicy):
 
     def sealed(self, case: Case) -> list[str]:
         """A holdout that is unfit is not scored, and so costs no look."""
-        return [] if case.slot.data.holdout is None or obstacles(case, self, "") else [holdout_of(case).digest]
+        unscored = case.slot.data.holdout is None or obstacles(case, self, "")
+        return [] if unscored else budgets(case.looks, holdout_of(case))
 
 
 def holdout_of(case: Case) -> Table:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from interlock.artifacts.dataset_table import Table
+from interlock.artifacts.dataset_table import SKETCH_SIZE, Table
 from interlock.artifacts.errors import BadCandidate, BadEnvironment
-from interlock.controller.durable import make_folder, partial_path, sync_folder
+from interlock.controller.durable import make_folder, partial_path, sync_folder, write_atomically
 from interlock.controller.prediction import Prediction
 from interlock.controller.signature import Floats
 
@@ -36,6 +36,22 @@ def look(folder: Path, model: "Model", table: Table) -> Iterator[Prediction]:
                 yield Prediction({role: np.ascontiguousarray(stored[role]) for role in model.binding.outputs})
     except OSError as error:
         raise BadEnvironment(f"predictions could not be kept in {folder}: {error.strerror}") from None
+
+
+def budgets(folder: Path, table: Table) -> list[str]:
+    """The holdouts that a look at `table` is charged to: itself, and each earlier one that has half its rows or more.
+
+    So cutting or mending a few rows gives no new budget. The share is estimated from bottom-k sketches.
+    """
+    digests = {table.digest}
+    if not (own := folder / f"{table.digest}.sketch").exists():
+        write_atomically(own, table.sketch.astype("<u8").tobytes())
+    for path in folder.glob("*.sketch"):
+        earlier = np.fromfile(path, "<u8")
+        comparable = table.sketch if len(earlier) < SKETCH_SIZE else table.sketch[table.sketch <= earlier[-1]]
+        if 2 * np.isin(comparable, earlier).sum() >= max(len(comparable), 1):
+            digests.add(path.stem)
+    return sorted(digests)
 
 
 def predictions(model: "Model", table: Table) -> Iterator[Prediction]:

@@ -159,7 +159,7 @@ def test_a_leak_in_the_candidates_own_table_is_its_fault(tmp_path):
 def test_predictions_are_stored_and_reused_but_not_for_other_rows(tmp_path):
     slot, candidate, looks = make_slot(tmp_path), regressor(), []
     first = run("accuracy", slot, candidate, looks)
-    (stored,) = (tmp_path / "looks").iterdir()
+    (stored,) = (tmp_path / "looks").glob("*.npy")
     assert stored.name.startswith(f"{candidate.identity}.{looks[0]}")
     session, candidate.session = candidate.session, None
     assert run("accuracy", slot, candidate).evidence == first.evidence
