@@ -8,13 +8,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 from interlock.controller.config import Config
 from interlock.controller.installed import Installed, Stamp, Unsaved
-from interlock.controller.loop import Decision, Lane, Loop
+from interlock.controller.loop import Decision, Lane, Loop, Measured
 from interlock.controller.outbox import Outbox
 from interlock.controller.puller import Puller
 from interlock.controller.release import Entry, Refused, Release
@@ -68,17 +68,18 @@ class Controller:
         self.close()
 
     def close(self) -> None:
-        """Sends what is left, and gives up on that after a few seconds."""
+        """Sends what is left, and gives up on that after a few seconds. From then on the fallback acts."""
         self._closing.set()
         self._news.set()
         deadline = time.monotonic() + CLOSE_WITHIN
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
         self._puller.link.close()
+        with self._switching:  # no rollback could reach the model any more
+            self._pending = None
+            self._offer(Lane(self.config, self._installed and self._installed.release))
 
-    def outcome(
-        self, decision: Decision, measured: float | str | Sequence[float] | None = None, hazard: bool = False
-    ) -> None:
+    def outcome(self, decision: Decision, measured: Measured = None, hazard: bool = False) -> None:
         """The true value for an earlier step, or that a hazard followed it. Any thread may call it."""
         with self._measuring:
             self._loop.outcome(decision, measured, hazard)
@@ -191,7 +192,7 @@ class Controller:
                 stays = running.entry and any(running.model == each.id for each in installed.lineage(release))
                 lane = self._build(release, running.entry if stays else None)[0]
             with self._switching:
-                if self._loop.offered is not running:  # activate() came in between, so look again
+                if self._loop.offered is not running or self._closing.is_set():  # activate() or close() came between
                     return None
                 self._seen, self._installed, self._pending = seen, installed, pending
                 self._offer(lane)

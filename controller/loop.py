@@ -15,8 +15,10 @@ from interlock.controller.release import Entry, Release
 from interlock.controller.routing import ADMITTED, FALLBACK_ERROR, MALFORMED_INPUT, MODEL_ERROR, NO_MODEL
 
 Signals = Mapping[str, float] | None
+Measured = float | str | Sequence[float] | Mapping[str, Any] | None
 
 _NAN = math.nan
+_UNUSUAL = frozenset((str, np.ma.MaskedArray))
 
 
 class Decision(NamedTuple):
@@ -43,6 +45,7 @@ class Lane:
         self.recurrent = engine is not None and engine.state is not None
         signature = release.signature if release and not config.mismatch(release.signature) else None
         self.input_names = signature.input_names if signature else ()
+        self.output_names = signature.output_names if signature else ()
         self.signal_names = release.routing.signals if release else ()
         self.classes = signature.outputs[0].classes if signature else ()
         self.classifies = (signature.task if signature else config.task) == "classification"
@@ -64,9 +67,11 @@ class Lane:
         self.journal = Journal.of(self.model, self.signal_names, parts, config.buffer) if recorded else None
 
     def read(self, x: Any) -> bool:
-        """Takes the less usual forms of a row: by name, nested, or a lone number. False if it is none of them."""
+        """Takes a row's less usual forms: by name, nested, masked, or a lone number. False if it is none of them."""
         try:
             cells = [x[name] for name in self.input_names] if isinstance(x, Mapping) else x
+            if isinstance(cells, np.ma.MaskedArray):
+                cells = cells.astype(np.float64).filled(np.nan)
             if not isinstance(cells, str):
                 with np.errstate(over="ignore"):
                     self.x[...] = np.asarray(cells, dtype=np.float32).squeeze().reshape(self.inputs)
@@ -109,7 +114,7 @@ class Loop:
         if lane.signal_names:
             lane.read_signals(signals)
         try:
-            if usual := len(x) == lane.inputs and type(x) is not str:
+            if usual := len(x) == lane.inputs and type(x) not in _UNUSUAL:
                 lane.x[...] = x
         except Exception:
             usual = False
@@ -155,6 +160,8 @@ class Loop:
             if given is None:
                 raise ValueError("it returned None")
             command: Any = np.array(lane.classes.index(given) if isinstance(given, str) else given, np.float64).ravel()
+            if not all(map(math.isfinite, command.tolist())):
+                raise ValueError(f"it returned {given}")
             if len(lane.acted):
                 lane.acted[...] = command.reshape(lane.acted.shape)
             self._command = int(command[0]) if lane.classifies else command
@@ -167,13 +174,18 @@ class Loop:
         self._start = False
         return Decision(self._command, "fallback", reason, step, lane.model)
 
-    def outcome(self, decision: Decision, measured: float | str | Sequence[float] | None, hazard: bool) -> None:
+    def outcome(self, decision: Decision, measured: Measured, hazard: bool) -> None:
         """One thread at a time, which need not be the loop's."""
         lane = self.lane
         if lane.journal is None:
             return
         row = np.full(len(lane.acted), np.nan, dtype=np.float32)
         try:
+            if isinstance(measured, Mapping):
+                if unknown := measured.keys() - set(lane.output_names):
+                    raise ValueError(f"{unknown.pop()!r} is not an output")
+                cells = [measured.get(name, _NAN) for name in lane.output_names]
+                measured = cells[0] if lane.classes else cells
             if measured is not None:
                 known = lane.classes.index(measured) if isinstance(measured, str) and lane.classes else measured
                 row[...] = np.asarray(known, dtype=np.float32).reshape(len(row))

@@ -15,6 +15,8 @@ MAX_RULE_LENGTH = 4000
 
 _CONSTANT = ""
 _Sum = dict[str, float]
+# Python would drop the rest of the rule as a comment, or print a warning of its own.
+_PYTHON_ONLY = re.compile(r"""[#'"\\\0]|[\d.]j?(?:if|else|in|is|or|and|not|for)""")
 _SYMBOLS = str.maketrans({"\u2264": "<=", "\u2265": ">=", "\u2212": "-", "\u2013": "-", "\u00d7": "*"})
 
 
@@ -45,6 +47,8 @@ def parse_rule(text: str, names: Collection[str]) -> tuple[Inequality, ...]:
 
     source = re.sub(r"`([^`]+)`|(?<![\w.])([^\W\d]\w*)\b(?!\s*\()", placeholder, text.translate(_SYMBOLS))
     try:
+        if _PYTHON_ONLY.search(source):
+            raise SyntaxError
         tree = ast.parse(" ".join(source.split()), mode="eval").body
         if not isinstance(tree, ast.Compare):
             raise ValueError("a rule compares two sides with <= or >=, as in `power - last_power <= 5`")
@@ -54,7 +58,7 @@ def parse_rule(text: str, names: Collection[str]) -> tuple[Inequality, ...]:
             for operator, (left, right) in zip(tree.ops, sides, strict=True)
             for inequality in _compare(text, left, operator, right, spelled)
         )
-    except (SyntaxError, RecursionError, MemoryError, OverflowError):
+    except (SyntaxError, RecursionError, MemoryError, OverflowError, UnicodeError):
         raise ValueError("this cannot be read; write a rule like `2 * power - last_power <= 5`") from None
 
 

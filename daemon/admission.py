@@ -9,6 +9,7 @@ from interlock.artifacts.intake import MAX_FILES
 from interlock.daemon.ledger import DAEMON
 from interlock.daemon.lifecycle import Move, State
 from interlock.daemon.notes import Alert
+from interlock.daemon.promotion import reject_copies
 from interlock.daemon.records import Candidate
 from interlock.daemon.registry import Registry
 from interlock.daemon.verdicts import candidate_id, verdict_body
@@ -119,6 +120,8 @@ def record_verdict(registry: Registry, identity: str, body: dict[str, Any]) -> b
             ledger.append("verdict", candidate.slot, body, identity)
         if body["status"] != "blocked":
             ledger.move(candidate, Move.PASS if body["status"] == "pass" else Move.FAIL, body["summary"])
+        if body["status"] == "pass":
+            reject_copies(registry, candidate.slot)
     return True
 
 
@@ -128,4 +131,4 @@ def regate(registry: Registry, candidate: Candidate, reason: str, actor: str = D
         raise Refused(f"there is no stored copy of {candidate.name}; offer it again")
     if candidate.state is State.RECEIVED:
         return candidate
-    return registry.ledger.move(candidate, Move.REGATE, reason, actor)
+    return registry.ledger.move(candidate, Move.REGATE, reason, actor, asked=True)

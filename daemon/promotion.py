@@ -11,6 +11,7 @@ from interlock.daemon.registry import Registry
 from interlock.gates.result import GateResult
 
 NO_MODEL = "none"
+PROVED_AGAIN = 3  # of the earlier models, when the limits change
 TRIALS = {State.SHADOW: "shadow", State.CANARY: "canary", State.PROMOTED: "watch"}
 
 
@@ -29,6 +30,18 @@ def _expire_verdicts(registry: Registry, slot: str) -> None:
     for candidate in waiting:
         if changed := [key for key, value in basis.items() if candidate.passed["basis"][key] != value]:
             registry.ledger.move(candidate, Move.STALE, f"judged again, as the {changed[0]} changed")
+
+
+def reject_copies(registry: Registry, slot: str) -> None:
+    """A model that was taken out does not return in another wrapping, unless an operator has since asked for that."""
+    ledger = registry.ledger
+    for candidate in ledger.candidates(*WAITING, slot=slot):
+        for same in ledger.taken_out(slot, candidate.model["identity"])[-1:]:
+            if not any(
+                each.body.get("asked") for each in ledger.records(candidate=candidate.id, after=same.changed_seq)
+            ):
+                advice = f"to try it again, run `interlock regate {candidate.id}`"
+                ledger.move(candidate, Move.REJECT, f"the same model as {same.id}, which was taken out; {advice}")
 
 
 def seated(registry: Registry, slot: str) -> Candidate | None:
@@ -82,6 +95,7 @@ def record_trial(registry: Registry, candidate: Candidate, result: GateResult) -
         ledger.append("trial", slot, body, now.id)
         if failures and trial != "watch":
             ledger.move(now, Move.FAIL, f"failed {trial}: {failures[0]}")
+            reject_copies(registry, slot)
         elif failures and result.evidence.get("rollback") and not ledger.slot(slot).frozen:
             roll_back(registry, slot, None, f"failed its watch: {failures[0]}", DAEMON)
 
@@ -117,7 +131,10 @@ def _promote(registry: Registry, candidate: Candidate, reason: str, actor: str) 
 def reject(registry: Registry, candidate: Candidate, reason: str, actor: str) -> Candidate:
     if candidate.state is State.PROMOTED:
         raise Refused(f"{candidate.id} is live; take it out with `interlock rollback {candidate.slot}`")
-    return registry.ledger.move(candidate, Move.REJECT, reason, actor)
+    with registry.ledger.transaction():
+        rejected = registry.ledger.move(candidate, Move.REJECT, reason, actor)
+        reject_copies(registry, candidate.slot)
+    return rejected
 
 
 def unfit(registry: Registry, candidate: Candidate) -> str | None:
@@ -154,11 +171,16 @@ def roll_back(registry: Registry, slot: str, to: str | None, reason: str, actor:
                 position=registry.traffic.position(slot),
             )
         ledger.append("frozen", slot, {"reason": f"rolled back by {actor}: {reason}"}, actor=actor)
-    return {"from": incumbent and incumbent.id, "to": target and target.id, "passed_over": passed_over}
+        reject_copies(registry, slot)
+    answer = {"from": incumbent and incumbent.id, "to": target and target.id, "passed_over": passed_over}
+    return answer | {"unproved": bool(target and not _proved_today(registry, target))}
 
 
 def _rollback_target(registry: Registry, slot: str, to: str | None) -> tuple[Candidate | None, str | None]:
     earlier = registry.ledger.slot(slot).earlier
+    if to is None and (incumbent := registry.incumbent(slot)):  # a copy of the incumbent would change nothing
+        while earlier and registry.ledger.find(earlier[-1]).model["identity"] == incumbent.model["identity"]:
+            earlier = earlier[:-1]
     if to == NO_MODEL or (to is None and not earlier):
         return None, None
     target = registry.ledger.find(to or earlier[-1])
@@ -177,16 +199,22 @@ def resume(registry: Registry, slot: str, reason: str, actor: str) -> None:
     registry.ledger.append("resumed", slot, {"reason": reason}, actor=actor)
 
 
+def _proved_today(registry: Registry, candidate: Candidate) -> bool:
+    """Whether the envelope was judged under today's policy, whatever came of it."""
+    judged_under = (candidate.passed["basis"]["policy"], (candidate.proof or {}).get("policy"))
+    return registry.slots[candidate.slot].policy in judged_under
+
+
 def proofs_due(registry: Registry, slot: str) -> list[Candidate]:
-    """The incumbent and the rollback target, where they passed under another policy. Alerts on those that failed."""
+    """The incumbent and the last models before it, if they passed under another policy. Alerts on a failed proof."""
     state, policy = registry.ledger.slot(slot), registry.slots[slot].policy
     due = []
     for role, identity in (("incumbent", state.live), ("rollback target", next(reversed(state.earlier), None))):
         candidate = registry.ledger.get(identity or "")
         problem = candidate and unfit(registry, candidate)
         registry.notes.alert(Alert.PROOF, slot, f"the {role} {identity}: {problem}" if problem else None, role)
-        judged_under = candidate and (candidate.passed["basis"]["policy"], (candidate.proof or {}).get("policy"))
-        if candidate and judged_under and not problem and policy not in judged_under:
+    for candidate in map(registry.ledger.find, filter(None, [state.live, *reversed(state.earlier[-PROVED_AGAIN:])])):
+        if registry.fits(candidate) and not _proved_today(registry, candidate):
             due.append(candidate)
     void = state.live and registry.ledger.certified_under(state.live) not in (None, policy)
     message = f"the policy was edited after the single look that certified {state.live}; the certificate is void"

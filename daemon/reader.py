@@ -86,6 +86,15 @@ class Reader:
         rows = self.db.execute(f"{' AND '.join([query, *used])} ORDER BY received_seq", [*states, *used.values()])
         return [Candidate.from_row(row) for row in rows]
 
+    def taken_out(self, slot: str, model: str) -> list[Candidate]:
+        """The candidates with this model that were rejected or rolled back, or that failed on live traffic."""
+        rows = self.db.execute(
+            "SELECT * FROM candidates WHERE state = 'QUARANTINE' AND slot = ? AND (move != 'fail' OR trials != '{}')"
+            " AND json_extract(verdict, '$.model.identity') = ? ORDER BY changed_seq",
+            [slot, model],
+        )
+        return [Candidate.from_row(row) for row in rows]
+
     def trees(self) -> dict[str, str]:
         """For each candidate whose files are stored, the digest of their list."""
         return dict(self.db.execute("SELECT id, tree FROM candidates WHERE tree IS NOT NULL"))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import shutil
 import sqlite3
 import time
@@ -11,6 +12,7 @@ from functools import partial
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment
 from interlock.artifacts.keys import has_keys, keys_folder, make_keys
+from interlock.controller.durable import sync_folder
 from interlock.daemon import admission, promotion, retention
 from interlock.daemon.configuration import Configuration, Loaded
 from interlock.daemon.inbox import Arrival, Inbox, printable
@@ -48,6 +50,8 @@ class Service:
         self.keys_folder = keys_folder(self.site.keys, self.state.root)
         if first_run and not has_keys(self.keys_folder):
             make_keys(self.keys_folder, clock())
+        elif first_run and os.access(self.keys_folder, os.W_OK):
+            sync_folder(self.keys_folder)  # the start that made them may have failed just there
         if first_run:
             self.site.inbox.mkdir(parents=True, exist_ok=True)
         self.publisher = Publisher(self.registry, self.keys_folder)

@@ -1,10 +1,11 @@
 """The state folder. Operators' group may read the ledger and the store; only the service reads `sealed` and `keys`."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from interlock.artifacts.store import Store
-from interlock.controller.durable import sync_folder
+from interlock.controller.durable import make_folder, sync_folder
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,8 @@ class StateFolder:
         return self.root / "traffic"
 
     def create(self) -> None:
-        if not self.root.is_dir():
-            self.root.mkdir(mode=0o750, parents=True)
-            sync_folder(self.root.parent)
+        make_folder(self.root.parent)
+        self.root.mkdir(mode=0o750, exist_ok=True)
         (self.root / "sealed").mkdir(mode=0o700, exist_ok=True)
         for folder in (self.store.folder, self.sealed.folder, self.tables, self.looks, self.scratch, self.releases):
             folder.mkdir(exist_ok=True)
@@ -61,3 +61,5 @@ class StateFolder:
             store.claim()
         for folder in (self.root / "sealed", self.root):
             sync_folder(folder)
+        with contextlib.suppress(PermissionError):  # then someone else made the state folder
+            sync_folder(self.root.parent)

@@ -111,7 +111,8 @@ async def _attempt(webhook: Webhook, record: Record) -> str | None:
 
     threading.Thread(target=send, daemon=True).start()
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(outcome), 3 * TIMEOUT)
+        async with asyncio.timeout(3 * TIMEOUT):
+            return await asyncio.wrap_future(outcome)
     except TimeoutError:
         return "timed out"
 

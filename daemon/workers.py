@@ -66,11 +66,10 @@ class Worker:
         open_look: Callable[[str, list[str]], None] = _refuse,
     ) -> Any:
         """`time_limit` gives, for the last step reported, how long the worker may stay silent."""
-        assert self._process.stdout is not None
         step = ""
         self._send(job)
         try:
-            while line := await asyncio.wait_for(self._process.stdout.readline(), time_limit(step)):
+            while line := await self._receive(time_limit(step)):
                 message = json.loads(line)
                 if "progress" in message:
                     on_progress(step := message["progress"])
@@ -99,6 +98,12 @@ class Worker:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         await self._process.wait()
+
+    async def _receive(self, seconds: float) -> bytes:
+        """Before Python 3.12, `wait_for` loses a cancellation that comes with a line, and the daemon would not stop."""
+        assert self._process.stdout is not None
+        async with asyncio.timeout(seconds):
+            return await self._process.stdout.readline()
 
     def _send(self, message: dict[str, Any]) -> None:
         assert self._process.stdin is not None

@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 import yaml
 
+from interlock.controller import traffic
 from interlock.daemon.client import Client, daemon_runs
 from interlock.daemon.reader import Reader
 from interlock.daemon.state import StateFolder
@@ -36,6 +37,13 @@ def write_table(path, rows, seed):
     x, y = plant(rows, seed)
     np.savetxt(path, np.column_stack([x, y]), fmt="%.6f", delimiter=",", header="density,flow,power", comments="")
     return path
+
+
+def batch(rows, seed):
+    """Simulated traffic as it is posted, under a controller that is worse than the model."""
+    x, y = plant(rows, seed)
+    acted = y + np.random.default_rng(seed).normal(0, 1, rows).astype(np.float32)
+    return traffic.Batch(f"run{seed}", np.arange(rows), x, acted[:, None], measured=y[:, None]).encode()
 
 
 def model(bias=0.0, top=40.0, sigma=NOISE):
@@ -167,6 +175,11 @@ class Site:
     def records(self, kind):
         with self.read() as reader:
             return [record for record in reader.records() if record.kind == kind]
+
+    def submit(self, name, files, slot=SLOT):
+        """The id, once the daemon has acknowledged it. `files` maps paths to bytes."""
+        stored = {path: self.client.post("/files", body, "application/octet-stream") for path, body in files.items()}
+        return self.call("/submit", slot=slot, name=name, files=stored)["id"]
 
     def drop(self, name, content):
         (self.inbox / name).write_bytes(content)

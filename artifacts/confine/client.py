@@ -1,8 +1,10 @@
 """Runs jobs in confined children. This process never loads torch."""
 
+import errno
 import json
 import os
 import re
+import shutil
 import signal
 import site
 import socket
@@ -121,6 +123,9 @@ def run(job: Job, warmth: Warmth, gate: str, what: str) -> None:
         raise BadCandidate(f"{gate}.{outcome.breach}_limit", f"{what} {passed[outcome.breach]}, and was stopped")
     if outcome.status:
         require_room(Path(job.folder))
+        # What it had written may be gone by now, so it is believed if the disk has less than it was allowed to use.
+        if os.strerror(errno.ENOSPC) in outcome.output and (free := shutil.disk_usage(job.folder).free) < job.disk:
+            raise BadEnvironment(f"{what} ran out of room: the disk of {job.folder} has {free >> 20} MiB free")
         raise BadCandidate(f"{gate}.crashed", f"{what} {_ending(outcome, job)}")
 
 

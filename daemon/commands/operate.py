@@ -107,6 +107,8 @@ def rollback(
     if answer["passed_over"]:
         typer.echo(inert(answer["passed_over"]))
     typer.echo(f"{slot} now has {answer['to'] or 'no model'}; promotions are frozen until `interlock resume {slot}`")
+    if answer["unproved"]:
+        typer.echo("it is not yet proved under today's limits; controllers enforce them, and a failed proof alerts")
     if answer["held"]:
         typer.echo(f"controllers are not told until then, as {answer['held']}")
     deadline = time.monotonic() + timeout

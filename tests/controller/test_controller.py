@@ -251,3 +251,23 @@ with Controller.from_config(sys.argv[1], lambda x: 0) as controller:
 assert not {"torch", "scipy", "onnx", "pydantic", "typer", "interlock.artifacts"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, site.config], check=True)
+
+
+def test_a_masked_reading_never_reaches_the_model_and_a_fallback_must_be_finite(site):
+    answers = iter([0.5, NAN])
+    site.publish(affine("a", 12))
+    site.pull()
+    with start(site, lambda x: next(answers)) as controller:
+        assert controller.step(np.ma.array(ROW, mask=[0, 0])).source == "model"
+        assert controller.step(np.ma.array(ROW, mask=[1, 0])).reason == "non_finite_input"
+        decision = controller.step([NAN, 10])
+        assert (decision.reason, decision.command.tolist()) == ("fallback_error", [0.5])
+
+
+def test_an_outcome_may_come_by_name_and_no_model_acts_after_close(site):
+    with running(site, affine("a", 12)) as controller:
+        controller.outcome(decision := controller.step(ROW), {"power": 13.5})
+        controller.outcome(decision, {"powr": 13.5})
+    assert controller.status()["drops"] == 1
+    assert [13.5] in [row for each in site.batches() if each.measured is not None for row in each.measured.tolist()]
+    assert controller.step(ROW).reason == "no_model"

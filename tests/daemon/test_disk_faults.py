@@ -14,10 +14,9 @@ import tempfile
 from pathlib import Path
 
 import faulty_disk
-import numpy as np
 import pytest
 from faulty_disk import KILL, Disk, lay, needs_x86
-from sites import SLOT, Site, model, plant
+from sites import SLOT, Site, batch, model
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.releases import published_release, published_roots
@@ -35,11 +34,7 @@ pytestmark = needs_x86
 
 DISK_ERRORS = (OSError, sqlite3.OperationalError, BadEnvironment)
 FIRST, SECOND = model(bias=0.1), model()
-X = plant(50, seed=3)[0]
-BATCHES = [
-    traffic.Batch(stream, np.arange(50), inputs=X, acted=X[:, :1], by_model=np.zeros(50, bool)).encode()
-    for stream in "ab"
-]
+BATCHES = [batch(50, seed) for seed in (3, 4)]
 
 
 async def ask(service, path, body=None, **fields):
@@ -189,6 +184,8 @@ class History:
                 await step(service := service or Service(Configuration(self.site.config)))
                 acknowledged = True
             faulty_disk.mend()
+            if service is None:  # a start that fails ends its process, which frees the lock
+                (self.state / "lock").unlink(missing_ok=True)
             service = service or Service(Configuration(self.site.config))
             if not (acknowledged and done(service)) or service.notes.get("alert"):
                 await step(service)

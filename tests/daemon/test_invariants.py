@@ -5,9 +5,10 @@ Verdicts and trial results are inputs here, as they are for the daemon's own pro
 
 import shutil
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
@@ -71,8 +72,9 @@ class Books:
         promotion.advance(self.registry, SLOT)
         self.publisher.publish(SLOT)
 
-    def submit(self, number):
+    def submit(self, number, note=None):
         files = {"candidate.onnx": self.state.store.put(model(number / 100))}
+        files |= {"log.txt": self.state.store.put(note)} if note else {}
         return admission.receive(self.registry, SLOT, f"run-{number}", files, "submit", "author")
 
     def judge(self, candidate, passed, basis=None):
@@ -99,8 +101,8 @@ class Books:
             self.settle()
         return candidate
 
-    def promote(self, number):
-        self.judge(candidate := self.submit(number), True)
+    def promote(self, number, note=None):
+        self.judge(candidate := self.submit(number, note), True)
         self.end_trial(True)
         promotion.approve(self.registry, candidate, "reviewed", "operator")
         self.settle()
@@ -268,3 +270,48 @@ def test_a_seat_without_evidence_passes_to_the_next_and_blames_nobody():
         assert [books.ledger.find(each.id).state for each in (first, second)] == [State.STAGING, State.SHADOW]
     finally:
         books.close()
+
+
+@pytest.fixture
+def books():
+    with closing(Books()) as made:
+        yield made
+
+
+@pytest.mark.parametrize("how", ["rolled back", "rejected", "failed shadow"])
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_model_that_was_taken_out_does_not_return_in_another_folder_until_it_is_regated(books, how, waits):
+    registry = books.registry
+    books.judge(first := books.submit(1), True)
+    if how == "rolled back":
+        books.end_trial(True)
+        promotion.approve(registry, first, "reviewed", "operator")
+    copy = books.submit(1, b"another run")
+    if waits:
+        books.judge(copy, True)
+    match how:
+        case "rolled back":
+            promotion.roll_back(registry, SLOT, None, "why", "operator")
+        case "rejected":
+            promotion.reject(registry, first, "why", "operator")
+        case _:
+            books.end_trial(False)
+    if not waits:
+        books.judge(copy, True)
+    copy = books.ledger.find(copy.id)
+    assert copy.state is State.QUARANTINE
+    assert f"the same model as {first.id}" in copy.reason
+    books.judge(admission.regate(registry, copy, "the sensor was at fault", "operator"), True)
+    assert books.ledger.find(copy.id).state is State.SHADOW
+
+
+def test_a_rollback_passes_over_a_copy_of_the_incumbent(books):
+    first, _, _ = books.promote(1), books.promote(2), books.promote(2, b"another run")
+    assert promotion.roll_back(books.registry, SLOT, None, "why", "operator")["to"] == first
+
+
+def test_new_limits_call_for_proofs_of_the_last_models_and_a_rollback_beyond_them_says_so(books):
+    promoted = [books.promote(number) for number in range(5)]
+    books.edit(outputs=[{"name": "power", "unit": "MW", "limits": [0, 30]}])
+    assert [each.id for each in promotion.proofs_due(books.registry, SLOT)] == promoted[:0:-1]
+    assert promotion.roll_back(books.registry, SLOT, promoted[0], "why", "operator")["unproved"]
