@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from interlock.artifacts import probes
 from interlock.artifacts.errors import BadCandidate
 from interlock.controller.prediction import Abstention, Prediction
 from interlock.gates.case import Case
@@ -14,6 +15,7 @@ from interlock.gates.statistics.scores import Reliability, brier, confidence_bin
 
 SUM_TOLERANCE = 0.02  # leaves room for probabilities in fp16 or int8
 TAIL_SIGMAS = (5.0, 10.0, 20.0)
+REGIME_PROBES = 2048
 
 
 class Acting:
@@ -24,6 +26,10 @@ class Acting:
         sample = scored_sample(case)
         self.abstention = abstention if abstention.abstains(sample.predictions[0]).mean() < 0.5 else None
         self.sample = self._kept(sample)
+        # A holdout leaves parts of the regime empty, and a linear head may give a negative sigma there.
+        said = case.model.predict(probes.uniform(case.signature.regime, REGIME_PROBES))
+        acts = said.finite & ~abstention.abstains(said)
+        _refuse_nonsense(Prediction({role: part[acts] for role, part in said.tensors.items()}))
 
     def __iter__(self) -> Iterator[Scored]:
         return map(self._kept, scored(self.case))
@@ -44,7 +50,7 @@ def _refuse_nonsense(prediction: Prediction) -> None:
         raise BadCandidate(
             "calibration.sigma",
             f"sigma is {'zero' if lowest == 0 else 'negative'} on rows inside the regime; it must be a standard "
-            f"deviation, not its logarithm; {GUARD} a calibrated one",
+            f"deviation, not its logarithm or a bare linear output; {GUARD} a calibrated one",
         )
     if given is not None and ((given < -SUM_TOLERANCE).any() or (np.abs(given.sum(axis=1) - 1) > SUM_TOLERANCE).any()):
         raise BadCandidate(

@@ -34,6 +34,15 @@ def test_where_noise_is_constant_only_that_sigma_is_right(tmp_path, sigma, code)
     assert code in (None, "calibration.not_finite") or "interlock guard" in said(result)
 
 
+def test_sigma_must_be_positive_wherever_the_model_acts_in_the_regime(tmp_path):
+    rows = plant(3000, 2)
+    slot = make_slot(tmp_path, holdout={name: column[rows["a"] < 0.8] for name, column in rows.items()})
+    unseen = "Cast(Greater(a, 0.9))"
+    assert failed(run("calibration", slot, regressor(sigma=f"Sub(0.2, {unseen})"))) == {"calibration.sigma"}
+    honest = regressor(sigma=f"Sub(0.2, {unseen})", abstain=f"Add(Cast({OUTSIDE}), {unseen})")
+    assert run("calibration", slot, honest).status == "pass"
+
+
 def test_where_noise_varies_sigma_must_follow_it(tmp_path):
     slot = make_slot(tmp_path, holdout=plant(3000, 2, noise=uneven))
     assert run("calibration", slot, regressor(sigma="Mul(0.2, Exp(Mul(1.2, a)))")).status == "pass"
