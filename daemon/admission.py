@@ -68,6 +68,11 @@ def open_look(registry: Registry, candidate: Candidate, policy: str, model: str,
     """
     ledger, slot = registry.ledger, candidate.slot
     budget = registry.frozen(slot).slot.looks.budget
+    earlier = [[look for look in ledger.looks(digest) if look["model"] == model] for digest in sealed]
+    if not all(earlier) and any(look["certifies"] for looks in earlier for look in looks):
+        raise BadEnvironment(
+            "the holdout's rows were edited after its single look; put them back, or supply a fresh holdout"
+        )
     with ledger.transaction():
         for digest in sealed:
             looks = ledger.looks(digest)

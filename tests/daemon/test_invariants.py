@@ -6,6 +6,7 @@ Verdicts and trial results are inputs here, as they are for the daemon's own pro
 import shutil
 import tempfile
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -315,3 +316,12 @@ def test_new_limits_call_for_proofs_of_the_last_models_and_a_rollback_beyond_the
     books.edit(outputs=[{"name": "power", "unit": "MW", "limits": [0, 30]}])
     assert [each.id for each in promotion.proofs_due(books.registry, SLOT)] == promoted[:0:-1]
     assert promotion.roll_back(books.registry, SLOT, promoted[0], "why", "operator")["unproved"]
+
+
+def test_a_certified_model_gets_no_second_look_at_an_edited_holdout(books):
+    books.edit(looks={"budget": 1})
+    look = partial(admission.open_look, books.registry, books.submit(1), books.registry.slots[SLOT].policy, "model")
+    for _ in range(2):
+        look(["rows"])
+    with pytest.raises(BadEnvironment, match="rows were edited after its single look"):
+        look(["rows", "edited rows"])
