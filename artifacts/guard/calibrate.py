@@ -16,6 +16,7 @@ PENALTIES = (1e9, 1.0, 0.1, 0.01, 0.001)  # per row. The first leaves a constant
 WORTHWHILE = 0.005  # nats a row, for each step to a more flexible sigma
 ROUNDS = 15
 CAUTION = 0.05  # aims a 90% interval at 91.5%, since covering too little is the worse mistake
+SHORTFALL = 0.05  # the most that a level may be missed by: half of the standard band, and the rest is for chance
 MAX_DIRECT = 256  # past this many columns, only the hidden units are fitted
 LEVELS = np.array([0.5, 0.68, 0.8, 0.9, 0.95])
 
@@ -96,7 +97,9 @@ def _covering_factor(ratios: Floats) -> float:
     factors = np.geomspace(exact.min(), 1.2 * exact.max(), 128)
     misses = np.searchsorted(np.sort(ratios), factors[:, None] * widths) / len(ratios) - LEVELS
     # In one row's standard deviations, so that a miss in the tail counts for more than one in the centre.
-    return float(factors[np.abs(misses / np.sqrt(LEVELS * (1 - LEVELS)) - CAUTION).max(axis=1).argmin()])
+    worst = np.abs(misses / np.sqrt(LEVELS * (1 - LEVELS)) - CAUTION).max(axis=1)
+    # Bounded errors have no tail, so the closest fit would leave their centre short.
+    return float(factors[np.where(misses.min(axis=1) >= -SHORTFALL, worst, np.inf).argmin()])
 
 
 def fit_temperature(prediction: Prediction, labels: Floats) -> float:

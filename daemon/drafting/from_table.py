@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
@@ -80,6 +81,8 @@ def draft_from_tables(name: str, request: Request) -> Draft:
             raise BadConfig(f"{dropped}; mend the table, or leave that column out with --ignore")
         notes.append(f"{dropped}. They are left out.")
     values = {key: column[usable] for key, column in values.items()}
+    if not request.layout.missing.values:
+        _refuse_markers({key: column for key, column in values.items() if key not in kinds})
 
     clock = values[time] if time else np.arange(usable.sum(), dtype=np.float64)
     tiers, how = by_groups(values[group]) if group else by_blocks(clock, request.block)
@@ -143,6 +146,18 @@ def encoded(table: pa.Table, suffix: str) -> bytes:
         quoting = "needed" if any(set(word) & set('",\r\n') for word in words) else "none"
         pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting))
     return file.getvalue()
+
+
+def _refuse_markers(columns: Mapping[str, Floats]) -> None:
+    """A row of nines far from every other reading would stretch the regime, and be learnt from."""
+    for name, column in columns.items():
+        for end in (column.min(), column.max()):
+            rest = column[column != end]
+            if re.fullmatch(r"-?9{3,}(\.9+)?", f"{end:.7g}") and len(rest) and abs(rest - end).min() > np.ptp(rest):
+                raise BadConfig(
+                    f"{name} holds {end:.7g}, far from its other readings; give `--missing {end:.7g}` if that marks a "
+                    "bad reading, or `--missing none` if it is real"
+                )
 
 
 def _arrays(table: pa.Table) -> dict[str, Any]:

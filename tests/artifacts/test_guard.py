@@ -226,6 +226,13 @@ def test_constant_noise_gets_a_constant_sigma():
     assert np.exp([sigma.low, sigma.high]).ravel() == pytest.approx([3.1, 3.1], rel=0.06)
 
 
+def test_bounded_noise_gets_a_sigma_that_covers_at_every_level():
+    random = np.random.default_rng(0)
+    sigma = fit_sigma(random.normal(size=(4000, 2)), np.zeros((4000, 1)), None, random.uniform(-1, 1, (4000, 1)))
+    half, four_fifths = np.exp(sigma.low[0]) * np.array([0.6745, 1.2816])
+    assert half > 0.43 and four_fifths < 0.89
+
+
 def test_a_classifier_that_is_always_right_gets_a_finite_temperature():
     labels = np.arange(100)[:, None] % 2
     assert 0 < fit_temperature(Prediction({"probabilities": np.eye(2)[labels[:, 0]]}), labels) < 1e3

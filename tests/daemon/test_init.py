@@ -112,6 +112,15 @@ def test_a_classifier_is_drafted_from_its_labels(init, tmp_path, labels, options
     assert classes[int(train.y[train.x.sum(axis=1).argmax(), 0])] == str(labels[0])
 
 
+def test_a_likely_marker_of_bad_readings_is_asked_about(init, tmp_path):
+    columns = plant()
+    columns["heat"][::50] = -9999
+    with pytest.raises(BadConfig, match=r"heat holds -9999.*--missing -9999"):
+        init("--outputs", "power", columns=columns)
+    init("--outputs", "power", "--missing", "none", "--range", "*=-1e4:1e4", "--limits", "*=0:40", columns=columns)
+    assert drafted(tmp_path).inputs[1].regime[0] <= -9999
+
+
 def test_arrays_stay_arrays(init, tmp_path):
     obs = np.random.default_rng(0).uniform(2, 8, (ROWS, 3))
     np.savez(tmp_path / "log.npz", obs=obs, torque=obs[:, :2] ** 2, shot=[f"S{row // 50}" for row in range(ROWS)])
@@ -170,3 +179,11 @@ def test_an_environment_gives_a_slot_in_which_rollout_stands_in(init, tmp_path):
         drafted(tmp_path, "pendulum-v1")
     with pytest.raises(BadConfig, match="--env Nowhere-v0"):
         init("--env", "Nowhere-v0")
+
+
+def test_hourly_rows_under_a_column_of_dates_are_split_by_whole_days(init, tmp_path):
+    days = np.datetime64("2024-01-01") + np.arange(ROWS) // 24
+    clock = {"Date": days, "Time": [f"{row % 24:02}:00" for row in range(ROWS)]}
+    assert "blocks of 5 times of about 23 rows" in init("--outputs", "power", *BOUNDS, columns=clock | plant())
+    data = Dataset(drafted(tmp_path))
+    assert data.review() == [] and not np.intersect1d(data.train.time, data.holdout.time).size
