@@ -2,6 +2,7 @@
 
 import errno
 import lzma
+import shutil
 import stat
 import tarfile
 import zipfile
@@ -58,8 +59,7 @@ def _write(archive: Path, folder: Path, name: str, content: IO[bytes] | None) ->
         (target.parent if content else target).mkdir(parents=True, exist_ok=True)
         if content:
             with content, target.open("xb") as file:
-                while block := content.read(1 << 20):
-                    file.write(block)
+                shutil.copyfileobj(content, file)
     except OSError as error:
         if error.errno not in (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG):
             raise

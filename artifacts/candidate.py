@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from interlock.artifacts.archive import is_archive, is_clutter, unpack
 from interlock.artifacts.edge_policy import MAX_MODEL_BYTES
 from interlock.artifacts.errors import BadCandidate, BadConfig, Incomplete
-from interlock.artifacts.yamlfile import AnyCase, BadKey, Document, Interval, Schema, listed
+from interlock.artifacts.yamlfile import AnyCase, Arguments, BadKey, Document, Interval, Names, Schema, listed
 
 MANIFEST = "candidate.yaml"
 MLFLOW_MANIFEST = "MLmodel"
@@ -41,22 +41,8 @@ def _roles(value: Any) -> Any:
     return re.split(r"[,\s]+", value) if isinstance(value, str) else value
 
 
-def _typed(value: Any) -> Any:
-    """A factory's arguments have no schema, so they are read as YAML would read them."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_typed(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value):
-        return int(value) if value.lstrip("+-").isdigit() else float(value)
-    return {"true": True, "false": False}.get(value.lower(), str(value))
-
-
 File = Annotated[str, Field(min_length=1), AfterValidator(_inside)]
 Files = Annotated[tuple[File, ...], BeforeValidator(listed), Field(max_length=MAX_MODELS)]
-Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(listed), Field(min_length=1)]
 Claimed = Annotated[
     Annotated[float, Tag("number")] | Annotated[Interval, Tag("interval")],
@@ -96,7 +82,7 @@ class Predicted(Schema):
 class Manifest(Schema):
     model: Files = Field((), description="The offline model. Several files are an ensemble, whose spread is sigma.")
     factory: str | None = Field(None, pattern=r"^[\w./]+:[\w.]+$", description="module:function, for bare weights.")
-    arguments: Annotated[dict[str, Any], BeforeValidator(_typed)] = Field({}, description="Passed to the factory.")
+    arguments: Arguments = Field({}, description="Passed to the factory.")
     edge: File | None = Field(None, description="A ready-made ONNX file. It ships, and parity holds it to `model`.")
     inputs: tuple[InputTensor, ...] = ()
     outputs: Annotated[tuple[AnyRole, ...] | dict[AnyRole, Names], BeforeValidator(_roles)] = Field(

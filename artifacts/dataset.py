@@ -53,12 +53,6 @@ class Dataset:
     def probes(self) -> Table | None:
         return self._tier("probes")
 
-    @property
-    def holdout_digest(self) -> str | None:
-        """Of the parsed rows, so renaming, converting or reordering the file does not renew its budget of looks."""
-        holdout = self.holdout
-        return None if holdout is None else holdout.digest
-
     def training(self, own: Path | None = None) -> Table | None:
         """What a candidate was trained on: its `own` table, or else the slot's."""
         return self.train if own is None else self._read("own", own)

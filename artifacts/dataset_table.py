@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from interlock.controller.distance import TrainingDistance
 from interlock.controller.signature import Floats, Mask
 
 SKETCH_SIZE = 512
@@ -198,6 +199,10 @@ class Table:
             count = round(len(rows) * SAMPLE_ROWS / len(self))
             picked.append(rows[np.sort(random.choice(len(rows), count, replace=False))])
         return Rows.joined(picked)
+
+    @cached_property
+    def distance(self) -> TrainingDistance:
+        return TrainingDistance.fit(self.sample.x)
 
     def ordered(self) -> "Table":
         """This table or, if its groups are scattered or its times run back, a sorted copy."""

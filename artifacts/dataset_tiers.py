@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from interlock.artifacts.dataset_table import Rows, Table, row_hashes
 from interlock.artifacts.slot import Slot
+from interlock.controller.signature import Floats
 
 HARMLESS_SHARE = 0.001
 # Rows that agree to this share of each input's spread are copies that were rounded or jittered.
@@ -34,19 +35,21 @@ def leaks(held: Table, seen: Table, slot: Slot, credited_rows: int | None = None
     return [leak for leak in found if leak]
 
 
+def coarse_hashes(x: Floats, mean: Floats, deviation: Floats, shift: int = 0) -> Hashes:
+    """Of each row's place on a grid as fine as NEAR_COPY, moved by `shift` steps along each input that varies."""
+    with np.errstate(over="ignore"):
+        places = np.rint((x - mean) / np.maximum(deviation * NEAR_COPY, 1e-30))
+        return row_hashes((places + shift * (deviation > 0)).astype(np.float32))
+
+
 def _copies(held: Table, seen: Table, size: int) -> Iterator[Leak]:
     """By whole rows, which tells most where inputs recur; by inputs alone; and by inputs that nearly agree."""
     sample, x = held.sample, held.sample.x
-    centre, step = x.mean(axis=0, dtype=np.float64), np.maximum(x.std(axis=0, dtype=np.float64) * NEAR_COPY, 1e-30)
-
-    def coarse(rows: Rows) -> Hashes:
-        with np.errstate(over="ignore"):
-            return row_hashes(np.rint((rows.x - centre) / step).astype(np.float32))
-
+    mean, deviation = x.mean(axis=0, dtype=np.float64), x.std(axis=0, dtype=np.float64)
     keys: dict[str, Callable[[Rows], Hashes]] = {
         "are also in": lambda rows: rows.hashes,
         "have the inputs of a row of": lambda rows: row_hashes(rows.x),
-        "have, but for rounding, the inputs of a row of": coarse,
+        "have, but for rounding, the inputs of a row of": lambda rows: coarse_hashes(rows.x, mean, deviation),
     }
     for how, key in keys.items():
         shared, allowed = _unexplained(sample, seen, size, key)

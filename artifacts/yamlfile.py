@@ -117,6 +117,19 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _typed(value: Any) -> Any:
+    """Arguments for someone else's function have no schema, so they are read as YAML would read them."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return {"true": True, "false": False}.get(value.lower(), str(value))
+
+
 def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
@@ -131,6 +144,9 @@ Interval = Annotated[
     AfterValidator(_ordered),
 ]
 Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_typed)]
 AnyCase = BeforeValidator(_lower)
 
 S = TypeVar("S", bound=BaseModel)

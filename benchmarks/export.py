@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from interlock.artifacts.dataset import Dataset
-from interlock.artifacts.export import export_candidate, warm_up
+from interlock.artifacts.export import export_candidate
 from interlock.artifacts.export.recipe import run_recipe
 from interlock.gates import parity
 from interlock.gates.case import Case
@@ -54,7 +54,6 @@ def median(work: Callable[[], object], repeats: int = 3) -> float:
 
 
 def main(folder: Path) -> None:
-    warm_up()
     (folder / "slot.yaml").write_text(SLOT)
     slot = load_slot(folder / "slot.yaml")
     data, example = Dataset(slot), (torch.zeros(3, 41),)

@@ -1,7 +1,7 @@
 """What a model said about some rows, and the test of whether it abstained."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -35,6 +35,14 @@ class Prediction:
     """`tensors` maps each role to a float32 `[rows, columns]` array, as the model gave it."""
 
     tensors: Mapping[str, Floats]
+
+    @classmethod
+    def joined(cls, parts: Sequence[Mapping[str, Floats]]) -> Self:
+        """From the `tensors` of successive rows."""
+        return cls({role: np.concatenate([part[role] for part in parts]) for role in parts[0]})
+
+    def rows(self, which: Any) -> "Prediction":
+        return Prediction({role: tensor[which] for role, tensor in self.tensors.items()})
 
     @property
     def sigma(self) -> Floats | None:

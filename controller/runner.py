@@ -65,7 +65,7 @@ class Model:
         for row, start in zip(x, starts, strict=True):
             prediction, state = self.step(row[None], None if start else state)
             steps.append(prediction.tensors)
-        return Prediction({role: np.concatenate([step[role] for step in steps]) for role in self.binding.outputs})
+        return Prediction.joined(steps)
 
     def _run(self, x: Floats, state: Floats | None) -> list[Floats]:
         feed = {self.binding.input: x}

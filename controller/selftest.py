@@ -10,7 +10,7 @@ from interlock.controller.distance import TrainingDistance
 from interlock.controller.engine import Engine
 from interlock.controller.release import Refused
 from interlock.controller.runner import Model, ModelError
-from interlock.controller.signature import Floats, Signature
+from interlock.controller.signature import Signature
 
 GOLDEN_ROWS = 32
 MAX_GOLDEN_CELLS = 200_000
@@ -19,16 +19,17 @@ LATENCY_RUNS = 300
 LATENCY_TRIES = 3
 
 
-def prepare_model(model: Model, signature: Signature, train: Floats | None, tolerance: float = 1e-4) -> dict[str, Any]:
+def prepare_model(
+    model: Model, signature: Signature, distance: TrainingDistance | None, tolerance: float = 1e-4
+) -> dict[str, Any]:
     """All that a release needs of the runtime and of the training inputs, as JSON, for `Entry.of`.
 
     `tolerance` is the share of each output's magnitude by which a machine's result may differ.
     """
-    train = None if train is None else train[np.isfinite(train).all(axis=1)]
     return {
         "shape": signature.shape,
         "golden": _golden(model, signature, tolerance),
-        "training_distance": TrainingDistance.fit(train).to_json() if train is not None and len(train) else None,
+        "training_distance": None if distance is None else distance.to_json(),
     }
 
 

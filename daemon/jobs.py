@@ -121,7 +121,7 @@ def _keep(state: StateFolder, data: Dataset, verdict: Verdict) -> dict[str, Any]
     if overall(verdict.gates) != "pass":
         return kept
     train = data.training(own)
-    prepared = prepare_model(model, signature, None if train is None else train.sample.x, verdict.tolerance)
+    prepared = prepare_model(model, signature, None if train is None else train.distance, verdict.tolerance)
     if own is not None:
         with own.open("rb") as file:
             kept["train"] = [state.sealed.put(file), own.name]

@@ -131,7 +131,7 @@ def _bench(watch: Watch) -> Bench:
         model = Model(watched.onnx.read_bytes(), watched.binding)
         distance = TrainingDistance.from_json(watched.distance) if watched.distance else None
         if distance is None and slot.routing.risk and (table := data.training(watched.train)):
-            distance = TrainingDistance.fit(table.sample.x)
+            distance = table.distance
         gate = DualGate(slot.signature, slot.routing.settings, watched.binding, watched.abstention, distance)
         return Pilot(watched.id, model, gate)
 

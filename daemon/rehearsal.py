@@ -1,13 +1,14 @@
 """`interlock check`: the daemon's own sequence of gates, run here, with nothing recorded."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from interlock.artifacts.confine.client import keep_private
 from interlock.artifacts.dataset import Dataset
-from interlock.artifacts.errors import BadCandidate, BadConfig
+from interlock.artifacts.errors import BadCandidate, BadConfig, BadEnvironment
 from interlock.artifacts.intake import copy_candidate
 from interlock.artifacts.store import digest_of, file_digest
 from interlock.controller.runner import ModelError
@@ -30,6 +31,8 @@ def rehearse(
     for folder in folders.values():
         folder.mkdir()
     data = Dataset(slot, rehearsal=True)
+    with suppress(BadEnvironment):  # the gates tell of it, in their turn
+        data.leaks()  # reads the tables now, since export may have to wait for torch
     looked: list[str] = []
     hearing = Hearing(
         slot,

@@ -1,7 +1,8 @@
 """Outside its regime the model abstains, and inside it the model stays useful, both by the controller's own test."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
@@ -9,15 +10,17 @@ from pydantic import Field, PositiveFloat, model_validator
 from interlock.artifacts import probes
 from interlock.artifacts.dataset_table import Table
 from interlock.artifacts.slot import Slot
-from interlock.artifacts.yamlfile import BadKey
+from interlock.artifacts.yamlfile import BadKey, Fraction
 from interlock.controller.prediction import Abstention
+from interlock.controller.signature import Box, Floats, Mask
 from interlock.gates.abstention_probes import Prober, faces
 from interlock.gates.case import Case
 from interlock.gates.holdout import GUARD, HoldoutPolicy, holdout_of, obstacles, per_output, scored, scored_sample
 from interlock.gates.looks import predictions
 from interlock.gates.result import Check, Findings
-from interlock.gates.statistics.blocks import CELLS, Blocks, Estimate, count_by_cell, sum_by_cell
+from interlock.gates.statistics.blocks import CELLS, Blocks, Cells, Estimate, cells_of, count_by_cell, sum_by_cell
 from interlock.gates.statistics.proportion import trials_needed, wilson, z_score
+from interlock.gates.statistics.scores import rank
 
 DISTANCES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # of the curve in the report
 CURVE_PROBES = 32
@@ -25,8 +28,6 @@ REFERENCE_ROWS = 20_000
 SIGMA_QUANTILE, SIGMA_HEADROOM = 0.995, 1.25
 CONFIDENCE_CEILING = 0.9
 MEND = f"{GUARD} abstention outside the regime"
-
-Fraction = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Policy(HoldoutPolicy):
@@ -124,19 +125,27 @@ def settle(case: Case, policy: Policy) -> Abstention:
     return Abstention(max_sigma, min_confidence)
 
 
+_flag_trials: WeakKeyDictionary[object, tuple[object, bool]] = WeakKeyDictionary()
+
+
 def _flag_is_enough(case: Case, policy: Policy) -> bool:
+    """Calibration asks too, so the answer is kept for as long as the model is."""
     if "abstain" not in case.model.binding.outputs:
         return False
-    prober, flag = Prober(case, policy.near), Abstention()
-    found = [prober.past(face, np.r_[prober.near(face, 32), prober.far(face, 32)], flag) for face in prober.faces]
-    ood = case.data.ood
-    return all(map(np.all, found)) and (ood is None or bool(flag.abstains(case.model.predict(ood.sample.x)).all()))
+    ood, flag = case.data.ood, Abstention()
+    key = policy.near, case.signature, case.data.train, ood
+    if case.model not in _flag_trials or _flag_trials[case.model][0] != key:
+        prober = Prober(case, policy.near)
+        found = [prober.past(face, np.r_[prober.near(face, 32), prober.far(face, 32)], flag) for face in prober.faces]
+        found += [] if ood is None else [flag.abstains(case.model.predict(ood.sample.x))]
+        _flag_trials[case.model] = key, all(map(np.all, found))
+    return _flag_trials[case.model][1]
 
 
 def _familiar_rows(case: Case) -> Table:
     """Validation rows, else training rows, else uniform ones in the regime. Never the holdout."""
     table = case.data.validation or case.data.train
-    table = table or case.data.training(case.exported.candidate.train if case.exported else None)
+    table = table or case.data.training(case.own_table)
     if table is not None:
         rows = table.rows(0, REFERENCE_ROWS) if case.model.binding.state else table.sample
         if case.signature.regime.contains(rows.x).any():
@@ -187,9 +196,15 @@ def _stays_useful(case: Case, policy: Policy, abstention: Abstention) -> tuple[l
     if case.slot.data.holdout is None:
         table = _familiar_rows(case)
         inside = regime.contains(table.x)
-        x, abstains = table.x[inside], abstention.abstains(case.model.predict(table.x, table.starts))[inside]
-        units = np.arange(len(x)) if table.groups is None else np.cumsum(table.starts)[inside]
-        blocks = Blocks.of_rows(abstains, None if table.groups is None else units)
+        columns = table.x[inside].T
+        abstains = abstention.abstains(case.model.predict(table.x, table.starts))[inside]
+        units = (
+            np.unique(np.cumsum(table.starts)[inside], return_inverse=True)[1]
+            if table.grouped
+            else np.arange(len(abstains))
+        )
+        cells = cells_of(units, int(units.max(initial=0)) + 1)
+        blocks = Blocks.of(sum_by_cell(cells, abstains), count_by_cell(cells), table.grouped)
     elif unfit := obstacles(case, policy, "abstention"):
         return unfit, {}
     else:
@@ -198,7 +213,7 @@ def _stays_useful(case: Case, policy: Policy, abstention: Abstention) -> tuple[l
             sums[0] += sum_by_cell(chunk.cells, abstention.abstains(chunk.predictions[0]))
             sums[1] += count_by_cell(chunk.cells)
         sample = scored_sample(case)
-        x, abstains, units = sample.rows.x, abstention.abstains(sample.predictions[0]), sample.cells
+        columns, abstains, cells = sample.columns, abstention.abstains(sample.predictions[0]), sample.cells
         blocks = Blocks.of(sums[0], sums[1], table.grouped)
     rate = blocks.proportion(policy.confidence)
     message = f"inside the regime the model abstains on {rate.value:.1%} (bound {rate.high:.1%}) of {table.name}"
@@ -208,14 +223,21 @@ def _stays_useful(case: Case, policy: Policy, abstention: Abstention) -> tuple[l
     if rate.high > limit and blocks.rows < policy.min_rows and rate.low <= limit:
         message = f"not enough evidence: {table.name} has {blocks.rows} rows, and {policy.min_rows} are needed"
         check = Check.unjudged("abstention.evidence", message, blocks.rows, policy.min_rows)
-    by_input = {}
-    for name, column, low, high in zip(case.signature.input_names, x.T, regime.low, regime.high, strict=True):
-        thirds = np.searchsorted(np.linspace(float(low), float(high), 4)[1:-1], column)
-        parts = [np.flatnonzero(thirds == third) for third in range(3)]
-        by_input[name] = [
-            Blocks.of_rows(abstains[part], units[part] if table.grouped else None)
-            .proportion(policy.confidence)
-            .to_json()
-            for part in parts
-        ]
+    by_input = dict(
+        zip(case.signature.input_names, _by_thirds(regime, columns, abstains, cells, table, policy), strict=True)
+    )
     return [check], {**rate.to_json(), "limit": limit, "rows": blocks.rows, "by_input": by_input}
+
+
+def _by_thirds(
+    regime: Box, columns: Floats, abstains: Mask, cells: Cells, table: Table, policy: Policy
+) -> Iterator[list[dict[str, float]]]:
+    """For each input, the rate in each third of its regime."""
+    edges = np.linspace(regime.low, regime.high, 4, axis=1)[:, 1:-1]
+    for column, its in zip(columns, edges, strict=True):
+        places = 3 * cells + rank(column, its)
+        sums, counts = (
+            np.bincount(each, minlength=3 * CELLS).reshape(CELLS, 3).T for each in (places[abstains], places)
+        )
+        thirds = (Blocks.of(*each, table.grouped) for each in zip(sums, counts, strict=True))
+        yield [third.proportion(policy.confidence).to_json() for third in thirds]

@@ -1,13 +1,13 @@
 """The error on the holdout is shown to be under the limit, better than trivial, and no worse than the incumbent's."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from pydantic import Field, PositiveFloat, field_validator
 
 from interlock.artifacts.slot import Slot
-from interlock.artifacts.yamlfile import BadKey
+from interlock.artifacts.yamlfile import BadKey, Fraction
 from interlock.controller.rules import parse_rule
 from interlock.gates.accuracy_errors import CANDIDATE, FIRST_BASELINE, TRIVIAL, Losses, Measured, measure, worst_bands
 from interlock.gates.case import Case
@@ -18,16 +18,18 @@ from interlock.gates.statistics.proportion import trials_needed
 
 ROUNDING = 1e-4  # of the score: the same weights, exported again, are no worse
 
-Rate = Annotated[float, Field(gt=0, lt=1)]
-
 
 class Policy(HoldoutPolicy):
     max_rmse: PositiveFloat | dict[str, PositiveFloat] | None = Field(
         None, description="Regression: the limit on the RMSE, as one number or one for each output."
     )
-    max_error_rate: Rate | None = Field(None, description="Classification: the limit on the share of wrong classes.")
-    min_accuracy: Rate | None = Field(None, description="Classification: the same limit, as the share of right ones.")
-    min_recall: Rate | None = Field(None, description="Classification: the share of each class that must be found.")
+    max_error_rate: Fraction | None = Field(
+        None, description="Classification: the limit on the share of wrong classes."
+    )
+    min_accuracy: Fraction | None = Field(
+        None, description="Classification: the same limit, as the share of right ones."
+    )
+    min_recall: Fraction | None = Field(None, description="Classification: the share of each class that must be found.")
     confidence: float = Field(0.99, ge=0.8, le=0.999, description="Of each one-sided bound.")
     margin: float = Field(0.05, ge=0, le=1, description="The share by which an output's RMSE may exceed a baseline's.")
     error_rate_margin: float = Field(0.02, ge=0, le=1, description="What a classifier may add to a baseline's rate.")
@@ -102,9 +104,8 @@ def judge(case: Case, policy: Policy) -> Findings:
 
 
 def _own_table_is_apart(case: Case) -> Iterator[Check]:
-    own = case.exported.candidate.train if case.exported else None
-    if own is not None:
-        for leak in case.data.leaks(own):
+    if case.own_table is not None:
+        for leak in case.data.leaks(case.own_table):
             yield Check("accuracy.leak", False, leak.message, leak.rows, leak.allowed)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from interlock.artifacts.dataset_table import Rows
 from interlock.controller.signature import Floats, Mask, Signature
 from interlock.gates.case import Case
-from interlock.gates.holdout import holdout_of, scored, scored_sample
+from interlock.gates.holdout import contained, holdout_of, scored, scored_sample
 from interlock.gates.statistics.blocks import CELLS, Blocks, Doubles, Estimate, count_by_cell, sum_by_cell
 
 CANDIDATE, TRIVIAL, FIRST_BASELINE = 0, 1, 2
@@ -68,7 +68,7 @@ def measure(case: Case, slices: Sequence[str], copied: Sequence[int | None]) -> 
     """The trivial predictor is the best constant or, for an output with an entry in `copied`, that input."""
     signature, table = case.signature, holdout_of(case)
     classifier = signature.task == "classification"
-    labels = table.sample.y[signature.regime.contains(table.sample.x)].astype(np.float64)
+    labels = table.sample.y[contained(signature.regime, table.sample.x)].astype(np.float64)
     constant = np.bincount(labels[:, 0].astype(np.intp)).argmax(0, keepdims=True) if classifier else labels.mean(axis=0)
     spread = np.where(np.ptp(labels, axis=0) > 0, labels.std(axis=0), 0.0)
     # Errors at the level of float32 rounding count as equal.
@@ -104,7 +104,7 @@ def worst_bands(case: Case) -> list[str]:
     losses = _losses(sample.predictions[0].command, sample.rows.y, signature.task == "classification")
     best, places = 1.5 * losses.mean(axis=0), [""] * len(signature.outputs)
     for name, x, low, high in zip(
-        signature.input_names, sample.rows.x.T, signature.regime.low, signature.regime.high, strict=True
+        signature.input_names, sample.columns, signature.regime.low, signature.regime.high, strict=True
     ):
         edges = np.linspace(float(low), float(high), BANDS + 1)
         bands = np.searchsorted(edges[1:-1], x)

@@ -70,7 +70,7 @@ class _Network:
 
     def handovers(self, seen: Floats) -> dict[str, Mask]:
         """Per step and row since the last call: whether a controller would have fallen back, by first reason."""
-        said = Prediction({role: np.concatenate([step[role] for step in self.said]) for role in self.said[0]})
+        said = Prediction.joined(self.said)
         states = np.concatenate(self.states) if self.states else None
         reason = self.gate.route(seen.reshape(-1, seen.shape[2]), said, state=states).reason.reshape(seen.shape[:2])
         self.said, self.states = [], []

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from pydantic import Field, field_validator
 
+from interlock.artifacts.yamlfile import Fraction
 from interlock.gates.abstention import thresholds_in_force
 from interlock.gates.calibration_curves import (
     TAIL_SIGMAS,
@@ -28,8 +29,6 @@ WIDE, NARROW = 0.9, 0.5  # the levels that are tested in each region
 CENTRE = 0.8
 # Regions and confidence bins are many and can be small, so one fails only when it is shown to be wrong, this surely.
 SURELY = 0.999
-
-Fraction = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Policy(HoldoutPolicy):

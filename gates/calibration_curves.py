@@ -11,7 +11,7 @@ from interlock.controller.prediction import Abstention, Prediction
 from interlock.gates.case import Case
 from interlock.gates.holdout import GUARD, Scored, holdout_of, scored, scored_sample
 from interlock.gates.statistics.blocks import CELLS, Blocks, Doubles, count_by_cell, sum_by_cell
-from interlock.gates.statistics.scores import Reliability, brier, confidence_bins, covered, crps, half_widths
+from interlock.gates.statistics.scores import Reliability, brier, confidence_bins, covered, crps, half_widths, rank
 
 SUM_TOLERANCE = 0.02  # leaves room for probabilities in fp16 or int8
 TAIL_SIGMAS = (5.0, 10.0, 20.0)
@@ -28,8 +28,7 @@ class Acting:
         self.sample = self._kept(sample)
         # A holdout leaves parts of the regime empty, and a linear head may give a negative sigma there.
         said = case.model.predict(probes.uniform(case.signature.regime, REGIME_PROBES))
-        acts = said.finite & ~abstention.abstains(said)
-        _refuse_nonsense(Prediction({role: part[acts] for role, part in said.tensors.items()}))
+        _refuse_nonsense(said.rows(said.finite & ~abstention.abstains(said)))
 
     def __iter__(self) -> Iterator[Scored]:
         return map(self._kept, scored(self.case))
@@ -89,7 +88,7 @@ def measure_intervals(acting: Acting, levels: Sequence[float], bins: int) -> lis
     for chunk in acting:
         for output, (error, sigma) in enumerate(zip(*_errors(chunk), strict=True)):
             z = np.abs(error / sigma)
-            place = (chunk.cells * bins + _rank(sigma, edges[output])) * shape[2] + _rank(z, widths)
+            place = (chunk.cells * bins + rank(sigma, edges[output])) * shape[2] + rank(z, widths)
             far = np.flatnonzero(z > TAIL_SIGMAS[0])
             beyond[output] += [count_by_cell(chunk.cells[far[z[far] > sigmas]]) for sigmas in TAIL_SIGMAS]
             histograms[output] += np.bincount(place, minlength=histograms[output].size).reshape(shape)
@@ -107,9 +106,9 @@ Region = tuple[str, Blocks]
 def extreme_regions(acting: Acting, wide: float, narrow: float) -> list[tuple[Region, Region]]:
     """Per output, among the thirds of each input: where `wide` covers least, and where `narrow` covers most."""
     sample, regions, shares = acting.sample, [], []
-    inside = np.moveaxis(covered(*_errors(sample), [wide, narrow]), -1, 0).astype(np.float32)
-    for name, x in zip(acting.case.signature.input_names, np.ascontiguousarray(sample.rows.x.T), strict=True):
-        thirds = _rank(x, np.quantile(x, [1 / 3, 2 / 3]))
+    inside = np.moveaxis(covered(*_errors(sample), [wide, narrow]), -1, 0).astype(np.float32, order="C")
+    for name, x in zip(acting.case.signature.input_names, sample.columns, strict=True):
+        thirds = rank(x, np.sort(x)[[(len(x) - 1) // 3, 2 * (len(x) - 1) // 3]])
         for third, word in enumerate(("low", "middling", "high")):
             if (count := np.count_nonzero(members := thirds == third)) >= len(x) / 10:
                 regions.append((f"{name} is {word}", members))
@@ -130,14 +129,6 @@ def _errors(chunk: Scored) -> tuple[Doubles, Doubles]:
     assert prediction.sigma is not None
     errors = np.subtract(prediction.command.T, chunk.rows.y.T, dtype=np.float64, order="C")
     return errors, prediction.sigma.T.astype(np.float64, order="C")
-
-
-def _rank(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """How many of a few edges lie below each value."""
-    rank = np.zeros(len(values), dtype=np.uint8)
-    for edge in edges:
-        rank += values > edge
-    return rank
 
 
 @dataclass(frozen=True)

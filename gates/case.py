@@ -83,3 +83,8 @@ class Case:
     def export(self) -> "Export":
         assert self.exported is not None
         return self.exported
+
+    @property
+    def own_table(self) -> Path | None:
+        """The training table that the candidate brought, if it did."""
+        return self.exported.candidate.train if self.exported else None

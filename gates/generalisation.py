@@ -6,11 +6,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from interlock.artifacts.candidate import Names
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.slot import Column, Slot
-from interlock.artifacts.yamlfile import BadKey, Schema, Share
-from interlock.controller.distance import TrainingDistance
+from interlock.artifacts.yamlfile import BadKey, Names, Schema, Share
 from interlock.controller.signature import Floats
 from interlock.gates.case import Case
 from interlock.gates.generalisation_bands import Band, Errors, banded, labelled_rows, merged_bands
@@ -93,7 +91,7 @@ def judge(case: Case, policy: Policy) -> Findings:
     from interlock.gates.generalisation_adaptation import adaptation
     from interlock.gates.generalisation_effects import effects
 
-    train = case.data.training(case.exported.candidate.train if case.exported else None)
+    train = case.data.training(case.own_table)
     if train is None or not len(train):
         raise BadEnvironment("there are no training rows: set `data.train` in the slot, or `train` in the candidate")
     columns = policy.columns(case.slot)
@@ -138,7 +136,7 @@ def judge(case: Case, policy: Policy) -> Findings:
             errors = ", ".join(f"{name} {far:.4g} (inside {near:.4g})" for name, far, near in pairs)
             notes.append(f"error outside {variable.name}'s trained range of {first:.4g} to {last:.4g}: {errors}")
 
-    distance = TrainingDistance.fit(train.sample.x)(everywhere.x)
+    distance = train.distance(everywhere.x)
     near = merged_bands(judged, distance[inside], np.array(DISTANCES), least, policy.min_groups)
     checks += _in_every_band("distance", DISTANCE, near, names, limits, policy)
     for output, name in enumerate(names):

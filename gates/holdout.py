@@ -6,6 +6,7 @@ Only rows inside the regime are scored, since a controller lets no model act out
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -69,7 +70,7 @@ def census(case: Case) -> Census:
     if table not in _censuses or _censuses[table][0] != key:
         rows = groups = sequences = last = 0
         for chunk, starts in table.chunks():
-            inside = _inside(regime, chunk.x)
+            inside = contained(regime, chunk.x)
             rows += int(np.count_nonzero(inside))
             if table.grouped:
                 ordinals = (sequences + np.cumsum(starts))[inside]
@@ -83,7 +84,7 @@ def census(case: Case) -> Census:
     return _censuses[table][1]
 
 
-def _inside(regime: Box, x: Floats) -> Mask:
+def contained(regime: Box, x: Floats) -> Mask:
     """NumPy is slow over short rows, so many are laid end to end for the comparison."""
     run = math.gcd(len(x), 64)
     cells = Box(np.tile(regime.low, run), np.tile(regime.high, run)).within(x.reshape(len(x) // run, -1))
@@ -122,13 +123,14 @@ class Scored:
     cells: Cells
     predictions: list[Prediction]
 
+    @cached_property
+    def columns(self) -> Floats:
+        """The inputs as `[inputs, rows]`."""
+        return np.ascontiguousarray(self.rows.x.T)
+
     def __getitem__(self, which: np.ndarray) -> "Scored":
         chosen = np.flatnonzero(which) if which.dtype == np.bool_ else which
-        return Scored(
-            self.rows[chosen],
-            self.cells[chosen],
-            [Prediction({role: part[chosen] for role, part in each.tensors.items()}) for each in self.predictions],
-        )
+        return Scored(self.rows[chosen], self.cells[chosen], [each.rows(chosen) for each in self.predictions])
 
 
 def scored(case: Case, baselines: bool = False) -> Iterator[Scored]:
@@ -142,7 +144,7 @@ def scored(case: Case, baselines: bool = False) -> Iterator[Scored]:
         passed = int(units[-1]) + 1
         chunk = Scored(rows, cells_of(units, counted.sequences if table.grouped else len(table)), predictions)
         if counted.rows < len(table):
-            chunk = chunk[_inside(case.signature.regime, rows.x)]
+            chunk = chunk[contained(case.signature.regime, rows.x)]
         if len(chunk.rows):
             yield chunk
 
@@ -166,10 +168,9 @@ def _draw(case: Case, size: int) -> Scored:
         else chunk[np.sort(random.choice(len(chunk.rows), math.ceil(share * len(chunk.rows)), False))]
         for chunk in scored(case)
     ]
-    roles = case.model.binding.outputs
-    tensors = {role: np.concatenate([part.predictions[0].tensors[role] for part in parts]) for role in roles}
+    prediction = Prediction.joined([part.predictions[0].tensors for part in parts])
     cells = np.concatenate([part.cells for part in parts])
-    return Scored(Rows.joined([part.rows for part in parts]), cells, [Prediction(tensors)])
+    return Scored(Rows.joined([part.rows for part in parts]), cells, [prediction])
 
 
 def _baseline_look(case: Case, role: str, model: "Model", table: Table) -> Iterator[Prediction]:

@@ -41,13 +41,9 @@ def judge(case: Case, policy: Policy) -> Findings:
 
 def bounding_rank(calls: int) -> int:
     """The order statistic that lies above the true p99 with 99% confidence, for independent calls (binomial tail)."""
-    slower, chance = 0, 0.0
-    while True:
-        ways = math.lgamma(calls + 1) - math.lgamma(slower + 1) - math.lgamma(calls - slower + 1)
-        chance += math.exp(ways + slower * math.log(0.01) + (calls - slower) * math.log(0.99))
-        if chance > 0.01:
-            return calls - slower + 1
-        slower += 1
+    from scipy.special import bdtr
+
+    return calls + 1 - int(np.argmax(bdtr(np.arange(calls // 100 + 1), calls, 0.01) > 0.01))
 
 
 def _time(model: "Model", x: np.ndarray, limit: float, spare: int) -> np.ndarray:

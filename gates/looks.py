@@ -59,9 +59,9 @@ def predictions(model: "Model", table: Table) -> Iterator[Prediction]:
     if model.binding.state is None:
         yield from (_same_alone(model, rows.x) for rows, _ in table.chunks())
         return
-    whole = model.predict(table.x, table.starts).tensors
+    whole = model.predict(table.x, table.starts)
     for start in range(0, len(table), table.chunk_rows):
-        yield Prediction({role: tensor[start : start + table.chunk_rows] for role, tensor in whole.items()})
+        yield whole.rows(slice(start, start + table.chunk_rows))
 
 
 def _same_alone(model: "Model", x: Floats) -> Prediction:

@@ -1,45 +1,24 @@
 """Runs the offline model and the edge file on the same probes, and measures how far apart they are."""
 
-from dataclasses import dataclass, field
-from decimal import ROUND_CEILING, Context
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from interlock.artifacts import probes
+from interlock.artifacts.candidate import Candidate
 from interlock.artifacts.errors import BadCandidate
-from interlock.artifacts.export.behaviour import observe
+from interlock.artifacts.export.behaviour import Behaviour, observe
 from interlock.artifacts.export.formats import identify
 from interlock.artifacts.export.offline import Pass
 from interlock.artifacts.export.pipeline import NARROWED, disk_faults
 from interlock.artifacts.export.wiring import Array, Tensors
-from interlock.controller.prediction import ABSTAIN_AT, Prediction
+from interlock.controller.prediction import Prediction
 from interlock.controller.runner import BATCH_ROWS, Model
-from interlock.controller.signature import Signature
 from interlock.gates.case import Case
+from interlock.gates.parity_gaps import Gap, Scale, lost
 
 SEQUENCE_STEPS = 32
 PLACES = ("typical", "corners", "range")
-
-
-@dataclass(frozen=True)
-class Gap:
-    """The worst cell among `of` rows, of which `rows` are past the tolerance."""
-
-    share: float
-    rows: int
-    of: int
-    subject: str
-    got: float
-    wanted: float
-    where: str
-
-    @property
-    def enough(self) -> float:
-        """`share`, rounded up to two figures."""
-        return float(Context(2, ROUND_CEILING).create_decimal(repr(self.share)))
-
-    def describe(self, against: str) -> str:
-        return f"{self.subject} is {self.got:.7g} where {against} gives {self.wanted:.7g}{self.where}"
 
 
 @dataclass(frozen=True)
@@ -51,21 +30,47 @@ class Comparison:
     steps: int
     non_finite: Gap
     places: dict[str, Gap]
-    batches: dict[int, Gap] = field(default_factory=dict)
+    batches: dict[int, Gap]
+
+    def within(self, limit: float) -> bool:
+        gaps = (*self.places.values(), *self.batches.values())
+        return not self.non_finite.rows and all(gap.share <= limit for gap in gaps)
+
+
+def stands_alone(candidate: Candidate) -> bool:
+    """There is no offline model: the candidate holds only what ships."""
+    files = [candidate.model_file(name) for name in candidate.manifest.model]
+    ready = candidate.manifest.edge and candidate.model_file(candidate.manifest.edge).read_bytes()
+    return all(identify(file) == "onnx" and (not ready or file.read_bytes() == ready) for file in files)
 
 
 def compare(case: Case, rows: int, limit: float) -> Comparison:
-    export, signature = case.export, case.signature
-    candidate, edge = export.candidate, export.formed.model
-    files = [candidate.model_file(name) for name in candidate.manifest.model]
-    ready = candidate.manifest.edge and candidate.model_file(candidate.manifest.edge).read_bytes()
-    alone = all(identify(file) == "onnx" and (not ready or file.read_bytes() == ready) for file in files)
-    rows = max(rows // 4, 64) if alone else rows  # the evaluator is slow, and no export lies between the two sides
+    """The edge file takes every probe alone, and so does an offline model.
+
+    The reference evaluator is slow, and no export lies between it and the edge file. So it first takes the probes in
+    batches and an eighth of them alone, and takes them all alone only if that shows a difference.
+    """
+    candidate, formed = case.export.candidate, case.export.formed
+    alone = stands_alone(candidate)
+    rows = max(rows // 4, 64) if alone else rows
     rows = -(-rows // SEQUENCE_STEPS) * SEQUENCE_STEPS
     x, kinds = _probes(case, rows)
-    passes = [Pass(len(x), 1, SEQUENCE_STEPS), Pass(len(x) // 8, 2), Pass(len(x), min(rows, BATCH_ROWS))]
-    with disk_faults():
-        offline = observe(candidate, x, passes, case.slot, case.scratch, "parity", export.formed.outputs, alone)
+
+    def offline(singly: int) -> Behaviour:
+        passes = [Pass(singly, 1, SEQUENCE_STEPS), Pass(len(x) // 8, 2), Pass(len(x), min(rows, BATCH_ROWS))]
+        with disk_faults():
+            return observe(candidate, x, passes, case.slot, case.scratch, "parity", formed.outputs, alone)
+
+    if alone and not formed.model.binding.single_row and (quick := offline(len(x) // 8)).passes[-1]:
+        found = _measure(case, x, kinds, limit, replace(quick, passes=quick.passes[::-1]), alone)
+        if found.within(limit):
+            return found
+    return _measure(case, x, kinds, limit, offline(len(x)), alone)
+
+
+def _measure(case: Case, x: Array, kinds: Array, limit: float, offline: Behaviour, alone: bool) -> Comparison:
+    """The first of the passes covers every probe. The edge file and the other passes are held to it."""
+    export, signature, edge = case.export, case.signature, case.export.formed.model
     first = offline.passes[0]
     assert first
     if first.keys() != edge.binding.outputs.keys():
@@ -77,7 +82,7 @@ def compare(case: Case, rows: int, limit: float) -> Comparison:
     order = list(first)
     wanted = _table(first, order)
     got = _table(_run(edge, x, 1), order)
-    scale = _Scale(signature, first, wanted, kinds, x, limit)
+    scale = Scale(signature, first, wanted, kinds, x, limit)
     excused = got if recurrent else _excuse_edges(edge, x, got, wanted, scale, order)
     float64 = offline.float64 or NARROWED in export.evidence["changes"]
     batches = {}
@@ -95,7 +100,7 @@ def compare(case: Case, rows: int, limit: float) -> Comparison:
         advice=_advice(case, float64, offline.recurrent and edge.binding.state is None, alone),
         float64=float64,
         steps=SEQUENCE_STEPS if recurrent else 1,
-        non_finite=scale.worst(_lost(got, wanted).astype(np.float64), got, wanted),
+        non_finite=scale.worst(lost(got, wanted).astype(np.float64), got, wanted),
         places={place: scale.gap(excused, wanted, only=kinds == at) for at, place in enumerate(PLACES)},
         batches=batches,
     )
@@ -132,79 +137,14 @@ def _probes(case: Case, rows: int) -> tuple[Array, Array]:
 def _run(model: Model, x: Array, size: int) -> Tensors:
     if model.binding.state is not None:
         return dict(model.predict(x, np.arange(len(x)) % SEQUENCE_STEPS == 0).tensors)
-    parts: list[Prediction] = [model.predict(x[at : at + size]) for at in range(0, len(x), size)]
-    return {role: np.concatenate([part.tensors[role] for part in parts]) for role in model.binding.outputs}
+    return dict(Prediction.joined([model.predict(x[at : at + size]).tensors for at in range(0, len(x), size)]).tensors)
 
 
 def _table(tensors: Tensors, order: list[str]) -> Array:
     return np.concatenate([tensors[role] for role in order], axis=1).astype(np.float64)
 
 
-def _lost(got: Array, wanted: Array) -> Array:
-    both_finite = np.isfinite(got) & np.isfinite(wanted)
-    return np.asarray(~both_finite & (got != wanted) & ~(np.isnan(got) & np.isnan(wanted)))
-
-
-class _Scale:
-    """The magnitude that each cell's difference is a share of.
-
-    On typical rows it is the column's largest value there, so that a value near zero is not held to a relative
-    tolerance and a huge one at a corner cannot hide a small drift. Elsewhere it grows with the values found there.
-    """
-
-    def __init__(
-        self, signature: Signature, roles: Tensors, wanted: Array, kinds: Array, x: Array, limit: float
-    ) -> None:
-        self.signature, self.x, self.kinds, self.limit = signature, x, kinds, limit
-        role_of = np.array([role for role, table in roles.items() for _ in table.T])
-        self.flags = role_of == "abstain"
-        self.subjects = [_subject(signature, role, at) for role, table in roles.items() for at in range(table.shape[1])]
-        size = np.where(np.isfinite(wanted), np.abs(wanted), 0)
-        if (logits := role_of == "logits").any():
-            size[:, logits] = size[:, logits].max(axis=1, keepdims=True)
-        usual = size[kinds == 0].max(axis=0)
-        usual = np.where(usual > 0, usual, size.max(axis=0))
-        usual[np.isin(role_of, ("abstain", "probabilities", "confidence")) | (usual == 0)] = 1
-        floors = np.stack([np.maximum(usual, np.quantile(size[kinds == at], 0.9, axis=0)) for at in range(3)])
-        self.magnitude = np.maximum(size, floors[kinds])
-
-    def shares(self, got: Array, wanted: Array, rows: Array | slice) -> Array:
-        """Per cell. A flag that falls on the other side of its threshold is as wrong as can be."""
-        with np.errstate(invalid="ignore"):
-            shares = np.abs(got - wanted[rows]) / self.magnitude[rows]
-        flipped = self.flags & ((got < ABSTAIN_AT) != (wanted[rows] < ABSTAIN_AT))
-        return np.where(np.isfinite(shares), np.where(flipped & (shares > 1e-6), np.maximum(shares, 1), shares), 0)
-
-    def gap(self, got: Array, wanted: Array, whose: str = "", only: Array | None = None) -> Gap:
-        shares = self.shares(got, wanted, slice(len(got)))
-        if only is None:  # between batch sizes
-            return self.worst(np.maximum(shares, _lost(got, wanted[: len(got)])), got, wanted, whose)
-        shares *= only[:, None]
-        flipped = self.flags & (shares >= 1) & ((got < ABSTAIN_AT) != (wanted < ABSTAIN_AT))
-        shares[flipped] = flipped.sum() / only.sum()  # a flag has no near miss, so its measure is the share of rows
-        return self.worst(shares, got, wanted, whose, int(only.sum()))
-
-    def worst(self, shares: Array, got: Array, wanted: Array, whose: str = "", of: int = 0) -> Gap:
-        row, column = np.unravel_index(shares.argmax(), shares.shape)
-        cells = [f"{name}={value:.6g}" for name, value in zip(self.signature.input_names, self.x[row], strict=True)]
-        # A training row is not quoted: it could also be in the holdout.
-        where = f" at {', '.join(cells[:12])}{', ...' if cells[12:] else ''}" if self.kinds[row] else ""
-        past = int((shares > self.limit).any(axis=1).sum())
-        subject = whose + self.subjects[column]
-        return Gap(
-            float(shares[row, column]), past, of or len(got), subject, got[row, column], wanted[row, column], where
-        )
-
-
-def _subject(signature: Signature, role: str, column: int) -> str:
-    if role in ("logits", "probabilities"):
-        return f"the score of {signature.outputs[0].classes[column]}"
-    if role in ("value", "sigma"):
-        return ("sigma of " if role == "sigma" else "") + signature.output_names[column]
-    return role
-
-
-def _excuse_edges(edge: Model, x: Array, got: Array, wanted: Array, scale: _Scale, order: list[str]) -> Array:
+def _excuse_edges(edge: Model, x: Array, got: Array, wanted: Array, scale: Scale, order: list[str]) -> Array:
     """On a step of the function, rounding picks the side. A row is excused if the next float32 gives the other side."""
     got = got.copy()
     jumps = (scale.shares(got, wanted, slice(len(got))) > max(scale.limit, 1e-2)).any(axis=1)
@@ -216,7 +156,7 @@ def _excuse_edges(edge: Model, x: Array, got: Array, wanted: Array, scale: _Scal
     step = 2 * np.spacing(np.maximum(np.abs(regime.low), np.abs(regime.high)))
     for direction in (outward, -outward):
         beside = _table(_run(edge, x[rows] + direction * step, 1), order)
-        matches = ((scale.shares(beside, wanted, rows) <= scale.limit) & ~_lost(beside, wanted[rows])).all(axis=1)
+        matches = ((scale.shares(beside, wanted, rows) <= scale.limit) & ~lost(beside, wanted[rows])).all(axis=1)
         got[rows[matches]] = beside[matches]
     return got
 

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from interlock.artifacts.candidate import Names, _typed
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.slot import Slot
-from interlock.artifacts.yamlfile import BadKey, RelativePath, Seconds, Share
+from interlock.artifacts.yamlfile import Arguments, BadKey, Names, RelativePath, Seconds, Share
 from interlock.gates.case import Case, GatePolicy
 from interlock.gates.result import Findings
 from interlock.gates.slot_code import SlotCode
@@ -51,7 +50,7 @@ Sigma = Annotated[float, Field(ge=0)]
 
 class Policy(GatePolicy):
     env: Annotated[str, AfterValidator(_environment)] = Field("", description="A Gymnasium id, or module:factory.")
-    options: Annotated[dict[str, Any], BeforeValidator(_typed)] = Field({}, description="The environment's arguments.")
+    options: Arguments = Field({}, description="The environment's arguments.")
     assets: Names = Field((), description="Files that the environment reads, to send to a cluster's workers.")
     episodes: int = Field(24, ge=1, le=100_000)
     horizon: int = Field(500, ge=1, le=100_000_000, description="The budget of steps in an episode.")

@@ -11,6 +11,7 @@ from interlock.gates.case import Case
 from interlock.gates.result import Check, Findings
 from interlock.gates.rollout import Policy
 from interlock.gates.rollout_trials import CANDIDATE, CAUSES, Score, Trials, shipped, spread
+from interlock.gates.statistics.blocks import student_t
 from interlock.gates.statistics.proportion import wilson, z_score
 
 
@@ -142,13 +143,11 @@ def lift(score: Score, baseline: Score, policy: Policy) -> Check:
 
 def tracking(score: Score, limit: float, confidence: float) -> Check:
     """Student's upper bound on the mean over episodes, which are independent."""
-    from scipy.special import stdtrit
-
     errors = [episode.tracking_error for episode in score.episodes]
     if len(errors) < 2:
         return Check.unjudged("rollout.tracking", "not enough evidence: a bound needs 2 episodes or more", None, limit)
     mean = sum(errors) / len(errors)
-    bound = mean + float(stdtrit(len(errors) - 1, confidence)) * spread(errors) / math.sqrt(len(errors))
+    bound = mean + student_t(len(errors), confidence) * spread(errors) / math.sqrt(len(errors))
     side = "within" if bound <= limit else "above"
     message = f"tracking error {mean:.4g} ({confidence:.0%} bound {bound:.4g}) is {side} the limit {limit:g}"
     return Check("rollout.tracking", bound <= limit, message, bound, limit)

@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from interlock.artifacts import probes
 from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadCandidate, BadEnvironment, Incomplete
 from interlock.artifacts.export import Export, export_candidate
 from interlock.controller.prediction import Abstention
 from interlock.controller.runner import ModelError
 from interlock.gates.case import Baseline, Case, GatePolicy
+from interlock.gates.parity_compare import stands_alone
 from interlock.gates.policy import SlotPolicy
 from interlock.gates.predicted import compare_predictions
 from interlock.gates.remote import judge_gate
@@ -75,15 +78,31 @@ def judge_candidate(folder: Path, hearing: Hearing) -> Verdict:
         return Verdict(without_model(slot, _check_for("export", error)), incomplete=isinstance(error, Incomplete))
     export, seconds = case.export, time.perf_counter() - started
     results: list[GateResult] = []
-    for name, policy in slot.gates.sequence.items():
-        case = replace(case, abstention=Verdict(results).abstention)
-        results.append(run_gate(name, policy, case, hearing.open_look))
+    with ThreadPoolExecutor(1) as pool:
+        early = _start_parity(pool, case, hearing)
+        for name, policy in slot.gates.sequence.items():
+            case = replace(case, abstention=Verdict(results).abstention)
+            if name == "parity" and early:
+                case.progress(name)
+                results.append(early.result())
+            else:
+                results.append(run_gate(name, policy, case, hearing.open_look))
     predicted = compare_predictions(export.candidate.manifest.predicted, results)
     evidence = {**export.evidence, "seeds": seeds, "predicted": predicted}
     notes = [f"{seed['name']} is the median of {len(seeds)} seeds on validation" for seed in seeds if seed["chosen"]]
     note = "; ".join(notes + [entry["message"] for entry in predicted])
     exported = Findings([Check("export.done", True, export.summary)], evidence, note)
     return Verdict([GateResult.of("export", exported, seconds), *results], export)
+
+
+def _start_parity(pool: Executor, case: Case, hearing: Hearing) -> Future[GateResult] | None:
+    """An offline model runs in a child, so parity mostly waits. It scores nothing sealed, and needs no other gate."""
+    policy = hearing.slot.gates.parity
+    if not policy.waive and not stands_alone(case.export.candidate):
+        with suppress(BadEnvironment):  # the gate tells of it, in its turn
+            probes.typical(case.data, 1)  # tables are read on one thread only
+            return pool.submit(run_gate, "parity", policy, replace(case, progress=lambda _: None), hearing.open_look)
+    return None
 
 
 def open_case(folder: Path, hearing: Hearing) -> tuple[Case, list[dict[str, Any]]]:

@@ -16,6 +16,7 @@ from interlock.artifacts.releases import Repository
 from interlock.controller import traffic
 from interlock.controller.binding import Binding, State
 from interlock.controller.config import Config, write_enrolment
+from interlock.controller.distance import TrainingDistance
 from interlock.controller.prediction import Abstention
 from interlock.controller.puller import Puller
 from interlock.controller.release import Entry, Release
@@ -43,7 +44,8 @@ def onnx_of(nodes, inputs, outputs, **constants):
 
 
 def entry_of(name, onnx, binding, signature=None, train=None, abstention=None, **more):
-    prepared = json.loads(json.dumps(prepare_model(Model(onnx, binding), signature or heater(), train)))
+    distance = None if train is None else TrainingDistance.fit(train)
+    prepared = json.loads(json.dumps(prepare_model(Model(onnx, binding), signature or heater(), distance)))
     return Entry.of(name, f"run-{name}", onnx, binding, abstention or Abstention(), prepared, {"rmse": 0.5}, **more)
 
 

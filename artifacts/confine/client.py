@@ -22,6 +22,8 @@ from interlock.artifacts.errors import BadCandidate, BadEnvironment
 
 HASH_SEED = 7919
 
+_WARMTH = {".pt2": Warmth.PROGRAMS, ".pt": Warmth.TORCH, ".pth": Warmth.TORCH, ".safetensors": Warmth.TORCH}
+
 
 class _Server:
     """Started on first use and again if it has died. It exits when this process does, on the end of its socket."""
@@ -81,10 +83,12 @@ _private: set[str] = set()
 os.register_at_fork(after_in_child=_server.after_fork)
 
 
-def warm_up() -> None:
-    """Starts loading torch and its exporters in the background."""
-    if confinement_problem() is None:
-        _server.send(Warmth.EXPORTER, [])
+def warm_up(*candidates: Path) -> None:
+    """Starts loading torch in the background, if the files' names suggest it. A wrong guess costs only time."""
+    suffixes = {path.suffix.lower() for each in candidates for path in (each, *each.glob("*"))}
+    wanted = [_WARMTH[suffix] for suffix in suffixes & _WARMTH.keys()]
+    if wanted and confinement_problem() is None:
+        _server.send(max(wanted), [])
 
 
 def keep_private(*paths: Path) -> None:

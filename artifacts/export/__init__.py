@@ -4,7 +4,6 @@ The same candidate and slot always give the same bytes. Foreign code runs only i
 candidate, generated rows and training rows. Torch never loads in the calling process.
 """
 
-from interlock.artifacts.confine.client import confinement_problem, warm_up
 from interlock.artifacts.export.pipeline import Export, export_candidate, rebuild_model
 
-__all__ = ["Export", "confinement_problem", "export_candidate", "rebuild_model", "warm_up"]
+__all__ = ["Export", "export_candidate", "rebuild_model"]

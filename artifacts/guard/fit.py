@@ -93,7 +93,7 @@ def _calibrated(guard: Guard, sample: _Sample, said: Prediction) -> Guard:
     acts = sample.inside & ~Abstention().abstains(said)
     if acts.sum() < MIN_ROWS:
         raise BadCandidate("guard.abstains", f"the model's own flag abstains on nearly all of {sample.name}")
-    said = Prediction({role: tensor[acts] for role, tensor in said.tensors.items()})
+    said = said.rows(acts)
     if "value" not in said.tensors:
         return guard.model_copy(update={"temperature": fit_temperature(said, sample.y[acts])})
     return guard.model_copy(update={"sigma": fit_sigma(sample.x[acts], said.command, said.sigma, sample.y[acts])})

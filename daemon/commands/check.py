@@ -19,6 +19,9 @@ def check(
     every_check: AllChecks = False,
 ) -> None:
     """Run the gates on a candidate, with no daemon and no record."""
+    from interlock.artifacts.confine.client import warm_up
+
+    warm_up(candidate, incumbent or candidate)  # torch loads on another core, while the gates and tables load here
     from interlock.daemon.rehearsal import rehearse
 
     with tempfile.TemporaryDirectory(prefix="interlock-") as scratch, Progress() as progress:

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from interlock.artifacts.dataset_table import Table, row_hashes
-from interlock.artifacts.dataset_tiers import NEAR_COPY
+from interlock.artifacts.dataset_tiers import coarse_hashes
 from interlock.controller.prediction import Prediction
 from interlock.controller.routing import DualGate, Routed
 from interlock.controller.runner import Model
@@ -84,8 +84,7 @@ class Pilot:
             in_sync.append(episode.in_sync)
             if runs[row] and np.isfinite(episode.state).all():
                 episode.state = following
-        tensors = {role: np.concatenate([step[role] for step in steps]) for role in steps[0]}
-        return Prediction(tensors), np.concatenate(states), np.array(in_sync)
+        return Prediction.joined(steps), np.concatenate(states), np.array(in_sync)
 
 
 @dataclass(frozen=True)
@@ -101,13 +100,13 @@ class Training:
     def of(cls, table: Table) -> Self:
         sample = table.sample.x.astype(np.float64)
         mean, deviation = sample.mean(axis=0), sample.std(axis=0)
-        keys = [(row_hashes(rows.x), _cells(rows.x, mean, deviation)) for rows, _ in table.chunks()]
+        keys = [(row_hashes(rows.x), coarse_hashes(rows.x, mean, deviation)) for rows, _ in table.chunks()]
         hashes, cells = np.sort(np.concatenate(keys, axis=1))
         return cls(hashes, cells, mean, deviation)
 
     def places(self, x: Floats) -> Hashes:
         """The distinct cells of the fine grid in which these rows lie."""
-        return np.unique(_cells(x, self.mean, self.deviation))
+        return np.unique(coarse_hashes(x, self.mean, self.deviation))
 
     def copied(self, x: Floats) -> bool:
         """Whether most of these rows are training rows that were rounded, which exact hashes miss.
@@ -115,15 +114,9 @@ class Training:
         The same rows, moved by a few cells, show how many would match by chance where the training rows lie dense.
         """
         x = x[:: 1 + len(x) // COPY_TEST_ROWS]
-        here, moved = (np.unique(_cells(x, self.mean, self.deviation, shift)) for shift in (0, 3))
+        here, moved = (np.unique(coarse_hashes(x, self.mean, self.deviation, shift)) for shift in (0, 3))
         beyond_chance = int(among(self.cells, here).sum()) - int(among(self.cells, moved).sum())
         return len(x) >= MIN_COPY_TEST_ROWS and beyond_chance > len(x) / 2
-
-
-def _cells(x: Floats, mean: Floats, deviation: Floats, shift: int = 0) -> Hashes:
-    with np.errstate(over="ignore"):
-        places = np.rint((x - mean) / np.maximum(deviation * NEAR_COPY, 1e-30))
-        return row_hashes((places + shift * (deviation > 0)).astype(np.float32))
 
 
 @dataclass(frozen=True)

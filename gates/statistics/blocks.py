@@ -108,7 +108,7 @@ class Blocks:
 
     def student(self, confidence: float) -> Estimate:
         """Student's t over blocks. For a quantity without heavy tails."""
-        reach = _t(len(self), confidence) * self.standard_error if len(self) > 1 else math.inf
+        reach = student_t(len(self), confidence) * self.standard_error if len(self) > 1 else math.inf
         return Estimate(self.value, self.value - reach, self.value + reach)
 
     def bootstrap(self, confidence: float) -> Estimate:
@@ -125,7 +125,7 @@ class Blocks:
         # A resample of blocks that are all alike has no spread of its own. It is given a tenth of the sample's.
         spread = np.sqrt(np.maximum(squares, 0.01 * (residuals @ residuals)) * size / (size - 1)) / rows
         below, above = np.quantile(shift / spread, [1 - confidence, confidence])
-        least = _t(size, confidence)
+        least = student_t(size, confidence)
         return Estimate(self.value, self.value - max(above, least) * error, self.value + max(-below, least) * error)
 
     def proportion(self, confidence: float) -> Estimate:
@@ -134,11 +134,12 @@ class Blocks:
             return Estimate(self.value, 0.0, 1.0)
         share, variance = self.value, self.standard_error**2
         effective = min(self.rows, share * (1 - share) / variance) if variance > 1e-24 else self.rows
-        return Estimate(share, *wilson(share * effective, effective, _t(len(self), confidence)))
+        return Estimate(share, *wilson(share * effective, effective, student_t(len(self), confidence)))
 
 
 @cache
-def _t(blocks: int, confidence: float) -> float:
+def student_t(blocks: int, confidence: float) -> float:
+    """The one-sided quantile, for a mean over this many independent blocks."""
     from scipy.special import stdtrit
 
     return float(stdtrit(blocks - 1, confidence))

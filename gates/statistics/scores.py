@@ -40,6 +40,14 @@ def brier(probabilities: Floats, labels: NDArray[np.integer[Any]]) -> Floats:
     return np.asarray(np.einsum("ij,ij->i", probabilities, probabilities) - 2 * right + 1)
 
 
+def rank(values: Floats, edges: Floats) -> NDArray[np.uint8]:
+    """How many of a few edges lie below each value. Several times quicker than a binary search."""
+    ranks = np.zeros(len(values), dtype=np.uint8)
+    for edge in edges:
+        ranks += values > edge
+    return ranks
+
+
 def confidence_bins(confidence: Floats, bins: int) -> NDArray[np.intp]:
     """Equal widths, closed on the right. 0 falls in the first bin, and 1 in the last."""
     return np.searchsorted(np.arange(1, bins) / bins, confidence, side="left")

@@ -46,10 +46,10 @@ def test_the_digest_is_of_the_rows_not_of_the_file(save):
     table = rows(200, 0)
     narrow = {name: table[name][::-1].astype(np.float32) for name in "yba"} | {"note": np.arange(200)}
     files = [save("one.csv", table), save("two.parquet", narrow), save("three.npz", table), save("four.csv", narrow)]
-    assert len({dataset(holdout=file).holdout_digest for file in files}) == 1
+    assert len({dataset(holdout=file).holdout.digest for file in files}) == 1
     swapped = table | {"y": table["y"][::-1]}
     others = [save("less.csv", part(table, slice(1, None))), save("swapped.csv", swapped), files[0]]
-    assert len({dataset(holdout=file).holdout_digest for file in others}) == 3
+    assert len({dataset(holdout=file).holdout.digest for file in others}) == 3
 
 
 def test_a_kept_dataset_reads_a_file_again_only_when_it_changes(save):
