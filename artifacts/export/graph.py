@@ -44,7 +44,24 @@ def read_onnx(path: Path) -> tuple[ModelProto, bytes | None]:
         except (RuntimeError, onnx.checker.ValidationError) as error:
             raise invalid(error) from None
     _vet(model)
+    changed |= _unshare_int8(model.graph)
     return model, None if changed else content
+
+
+def _unshare_int8(graph: GraphProto) -> bool:
+    """With exact integer products, as the runner sets, ONNX Runtime cannot load layers that share an int8 tensor."""
+    stored = {name: tensor for name, tensor in constants(graph).items() if tensor.data_type == TensorProto.INT8}
+    layers = [node for node in graph.node if any(name in stored and len(stored[name].dims) > 1 for name in node.input)]
+    used, before = set(), len(graph.initializer)
+    for node in layers:
+        for place, name in enumerate(node.input):
+            if name in stored and name in used:
+                node.input[place] = f"{name}/copy {len(graph.initializer)}"
+                graph.initializer.append(
+                    numpy_helper.from_array(numpy_helper.to_array(stored[name]), node.input[place])
+                )
+            used.add(name)
+    return len(graph.initializer) > before
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
