@@ -1,7 +1,8 @@
 """Turns an ONNX graph into a Program for one row of input."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,7 @@ def lower(
 
 
 def _lower_graph(model: onnx.ModelProto, source: onnx.GraphProto, graph: Graph, outputs: Sequence[str]) -> None:
+    _refuse_names_defined_twice(source, graph)
     graph.values.update({tensor.name: numpy_helper.to_array(tensor) for tensor in source.initializer})
     for node in source.node:
         graph.producers.update(dict.fromkeys(node.output, node))
@@ -75,6 +77,15 @@ def _lower_graph(model: onnx.ModelProto, source: onnx.GraphProto, graph: Graph, 
         graph.values.update(zip(node.output, results, strict=False))
     if missing := [name for name in outputs if name not in graph.values]:
         raise Unsupported(f"the output {missing[0]!r} has no model in the prover")
+
+
+def _refuse_names_defined_twice(source: onnx.GraphProto, graph: Graph) -> None:
+    """The runtime accepts such a file, and which definition it then uses is not specified."""
+    stored = [*source.initializer, *(tensor.values for tensor in source.sparse_initializer)]
+    made = (name for node in source.node for name in node.output if name)
+    names = Counter([*graph.values, *(tensor.name for tensor in stored), *made])
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise Unsupported(f"the name {twice[0]!r}, which the graph defines twice")
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:
@@ -106,8 +117,9 @@ def _lower_node(model: onnx.ModelProto, node: onnx.NodeProto, graph: Graph) -> S
     if known and node.op_type == "If":
         branch = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
         names = [value.name for value in branch.output]
-        _lower_graph(model, branch, graph, names)
-        return [graph.values[name] for name in names]
+        scope = replace(graph, values=dict(graph.values), producers=dict(graph.producers))
+        _lower_graph(model, branch, scope, names)
+        return [scope.values[name] for name in names]
     varies = any(isinstance(tensor, Symbolic) for tensor in call.inputs)
     may_be_random = node.op_type.startswith(_RANDOM) or any(attribute.HasField("g") for attribute in node.attribute)
     if known and not varies and node.op_type not in MOVERS and not may_be_random:

@@ -146,6 +146,9 @@ def _divide(call: Call) -> Tensor:
 @operator("Pow")
 def _power(call: Call) -> Tensor:
     b, exponents = call.builder, call[1]
+    whole = not isinstance(exponents, Symbolic) and any((exponents == each).all() for each in range(1, 65))
+    if call.x.dtype.kind != "f" and not whole:
+        raise Unsupported("a power of integers, which the runtime truncates")
     if isinstance(exponents, Symbolic) or len(np.unique(exponents)) > 1 or exponents.size > call.x.ids.size:
         return b.curve(curves.EXP, b.multiply(b.curve(curves.LOG, call.x), exponents))
     exponent = float(exponents.flat[0])

@@ -387,3 +387,28 @@ def test_both_of_torchs_exporters(dynamo, opset):
         model, [(-3, 3)] * 4, [(-3, 3)] * 2, ["y0 - x3 <= 0.5"], {"value": "y", "sigma": "s", "abstain": "a"}
     )
     assert (failures(findings), findings.evidence["steps"]) == ([], 0)
+
+
+NEEDLE = "d = Sub(x, centre); a = Abs(d); n = Less(a, width); p = Cast<to=1>(n);"
+INNER_TOP = "then_branch = a () => (float[N, 1] u) <float top = {10}> { u = Min(x, top) }"
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (
+            f"t = If<{INNER_TOP}, else_branch = e () => (float[N, 1] v) {{ v = Relu(x) }}>(yes);"
+            "q = Mul(p, top); r = Add(q, t); s = Add(r, two); y = Min(s, top)",
+            "'top', which the graph defines twice",
+        ),
+        (
+            "q = Sub(two, p); r = Mul(q, two); i = Cast<to=7>(r); s = Pow(i, half); y = Cast<to=1>(s)",
+            "a power of integers",
+        ),
+    ],
+)
+def test_a_graph_that_the_runtime_reads_otherwise_at_one_input_is_not_proved(body, cause):
+    onnx = graph(NEEDLE + body, 1, centre=0.3711, width=1e-7, top=1000.0, two=2.0, half=0.5, yes=True)
+    there = Model(onnx.SerializeToString(), Binding("x", {"value": "y"})).predict(np.float32([[0.3711]]))
+    assert not 1.2 <= there.command <= 10
+    assert cause in failures(judge(onnx, [(0, 1)], [(1.2, 10)]))[0].message
