@@ -283,8 +283,8 @@ def chained(names, sources):
     return f"t_0 = Identity(x); {';'.join(parts)}; t = Add(t_{len(names)}, t_{sources[-1] % len(names)})"
 
 
-# The runtime cannot load some chains of quantised products.
-_PARTS = [name for name in SAME_SHAPE if not name.startswith(("quantised", "QLinear"))]
+# The runtime cannot load two products that share int8 weights.
+_PARTS = [name for name in SAME_SHAPE if "w8" not in SAME_SHAPE[name]]
 _GRAPHS = (
     st.lists(st.sampled_from(_PARTS + ["MatMul", "Relu", "Tanh", "Max", "Clip"] * 8), min_size=2, max_size=7),
     st.lists(st.sampled_from([0, 0, 0, 1, 2]), min_size=8, max_size=8),
