@@ -1,6 +1,5 @@
 """The part of a slot's file that describes the machine: its inputs, its outputs, its data and its controllers."""
 
-import re
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
@@ -12,18 +11,10 @@ from interlock.artifacts.data_policy import DataPolicy
 from interlock.artifacts.edge_policy import EdgePolicy
 from interlock.artifacts.routing_policy import RoutingPolicy
 from interlock.artifacts.yamlfile import AnyCase, BadKey, Interval, Schema
-from interlock.controller.config import NAME_PATTERN as NAME_PATTERN
+from interlock.controller.names import NAME_PATTERN, checked_name
 from interlock.controller.signature import Input, Output, Signature
 
-
-def _name(text: str) -> str:
-    """Slots and controllers are named in paths, URLs and metric labels."""
-    if not re.fullmatch(NAME_PATTERN, text):
-        raise ValueError("use up to 63 ASCII letters, digits, dots, dashes and underscores, from a letter or a digit")
-    return text
-
-
-Name = Annotated[str, AfterValidator(_name), Field(json_schema_extra={"pattern": NAME_PATTERN})]
+Name = Annotated[str, AfterValidator(checked_name), Field(json_schema_extra={"pattern": NAME_PATTERN})]
 
 
 class Column(Schema):

@@ -11,18 +11,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from interlock.artifacts.errors import BadEnvironment
+from interlock.controller.digests import canonical, sha256
 from interlock.controller.durable import PARTIAL_PREFIX, make_folder, partial_path, sync_folder, write_atomically
 from interlock.controller.reserve import out_of_room
 
 FORMAT = 1
 
 
-def canonical(value: Any) -> bytes:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
-
-
 def digest_of(value: Any) -> str:
-    return hashlib.sha256(canonical(value)).hexdigest()
+    return sha256(canonical(value))
 
 
 def file_digest(path: Path) -> str:
@@ -39,7 +36,11 @@ class Store:
         marker = self.folder / "format"
         if not marker.exists():
             write_atomically(marker, b"%d\n" % FORMAT)
-        if (found := marker.read_text(encoding="ascii", errors="replace").strip()) != str(FORMAT):
+        self.require_known_format()
+
+    def require_known_format(self) -> None:
+        marker = self.folder / "format"
+        if marker.exists() and (found := marker.read_text(encoding="ascii", errors="replace").strip()) != str(FORMAT):
             raise BadEnvironment(f"{self.folder} has format {found}, and this Interlock reads {FORMAT}; upgrade it")
 
     def path(self, digest: str) -> Path:
@@ -92,8 +93,8 @@ class Store:
             content = self.path(digest).read_bytes()
         except OSError as error:
             raise BadEnvironment(f"stored file {digest[:12]} cannot be read: {error.strerror}") from None
-        if hashlib.sha256(content).hexdigest() != digest:
-            raise BadEnvironment(f"stored file {digest[:12]} is damaged; restore it from a backup")
+        if sha256(content) != digest:
+            raise BadEnvironment(f"stored file {digest[:12]} is damaged; `interlock audit` says how to mend it")
         return content
 
     def get_json(self, digest: str) -> Any:

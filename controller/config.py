@@ -1,21 +1,19 @@
 """controller.yaml, and the folder that enrolment writes around it."""
 
 import difflib
-import ipaddress
 import math
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self, get_args
-from urllib.parse import urlsplit
 
 import yaml
 
 from interlock.controller.durable import write_atomically
+from interlock.controller.names import checked_name, checked_url
 from interlock.controller.signature import Signature, Task
 
 CONFIG_FILE = "controller.yaml"
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 DEFAULT_POLL = 2.0
 MAX_BUFFER = 10_000_000
 
@@ -105,7 +103,7 @@ def write_enrolment(
 ) -> Path:
     """`certificate` is the daemon's, in PEM form, to pin. Returns the path of controller.yaml."""
     try:
-        url = _url(url, private=True)
+        url = checked_url(url, private=True)
     except ValueError as error:
         raise BadControllerConfig(f"{url}: {error}") from None
     settings: dict[str, Any] = {"slot": slot, "name": name, "url": url, "root": "root.json", "token_file": "token"}
@@ -147,7 +145,7 @@ def _value(key: str, node: yaml.Node, folder: Path) -> Any:
     if key in ("root", "token_file", "certificate"):
         return folder / text
     if key in ("url", "releases_url"):
-        return _url(text, private=key == "url")
+        return checked_url(text, private=key == "url")
     if key in ("poll", "timeout"):
         return _seconds(text)
     if key == "task":
@@ -158,9 +156,7 @@ def _value(key: str, node: yaml.Node, folder: Path) -> Any:
         if not (text.isdecimal() and 0 < int(text) <= MAX_BUFFER):
             raise ValueError(f"must be a whole number of steps, 1 or more and up to {MAX_BUFFER}")
         return int(text)
-    if not re.fullmatch(NAME_PATTERN, text):
-        raise ValueError("may have up to 63 letters, digits, dots, dashes and underscores")
-    return text
+    return checked_name(text)
 
 
 def _seconds(text: str) -> float:
@@ -169,19 +165,3 @@ def _seconds(text: str) -> float:
     if not 0 < seconds <= 86400:
         raise ValueError("write a duration above 0 and up to a day, like 500ms, 2s or 1m")
     return seconds
-
-
-def _url(text: str, private: bool) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query or parts.username:
-        raise ValueError("write it like https://host:9464")
-    if private and parts.scheme == "http" and not _is_loopback(parts.hostname):
-        raise ValueError("off loopback it must be https, or the token and the traffic would travel in the clear")
-    return text.rstrip("/")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

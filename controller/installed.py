@@ -15,9 +15,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from interlock.controller.digests import sha256
 from interlock.controller.durable import make_folder, partial_path, sync_folder, write_atomically
 from interlock.controller.manifest import describe_gate, gate_for
-from interlock.controller.release import FORMAT, MODEL_FILES, Entry, Refused, Release, sha256
+from interlock.controller.release import FORMAT, MODEL_FILES, Entry, Refused, Release
 from interlock.controller.reserve import Reserve
 
 MANIFEST_FILE = "manifest.json"
@@ -51,6 +52,11 @@ class Installed:
         if release.model.id in ids:  # a rollback: what came after its target does not return
             entries = entries[ids.index(release.model.id) :]
         return [entry for entry in entries if self.allows(entry, release)]
+
+    def has_seen_withdrawn(self, entry: Entry) -> bool:
+        """True unless the model has been given authority anew, in a record after the one that withdrew it."""
+        granted = entry.evidence.get("granted")
+        return entry.id in self.release.withdrawn and granted is not None and granted <= self.release.ledger_sequence
 
     def allows(self, entry: Entry, release: Release) -> bool:
         fits = entry.shape == release.signature.shape

@@ -18,7 +18,7 @@ Signals = Mapping[str, float] | None
 Measured = float | str | Sequence[float] | Mapping[str, Any] | None
 
 _NAN = math.nan
-_UNUSUAL = frozenset((str, np.ma.MaskedArray))
+_UNUSUAL = frozenset((str, bytes, np.ma.MaskedArray))
 
 
 class Decision(NamedTuple):

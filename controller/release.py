@@ -1,15 +1,15 @@
 """What a release holds, and its form as files: `release.json`, and for each model an ONNX file and golden vectors."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from interlock.controller.binding import Binding
+from interlock.controller.digests import canonical, sha256
 from interlock.controller.prediction import Abstention
 from interlock.controller.risk import Routing
-from interlock.controller.signature import Signature
+from interlock.controller.signature import Interval, Signature
 
 # Raised with any change that an older controller would misread or ignore at its peril.
 FORMAT = 1
@@ -22,19 +22,12 @@ class Refused(Exception):
     """A release or its model cannot be trusted or used. The message says why."""
 
 
-def sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def to_bytes(fields: Any) -> bytes:
-    return json.dumps(fields, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
-
-
 @dataclass(frozen=True)
 class Entry:
     """One model. `files` holds the SHA-256 of its ONNX file and of its golden vectors.
 
     `shape` is the `Signature.shape` that it was gated under. `max_latency` bounds the p99 of one row, in seconds.
+    `regime` is where it was validated, if the slot's regime has grown since. It acts only inside both.
     """
 
     id: str
@@ -46,6 +39,7 @@ class Entry:
     max_latency: float | None
     evidence: Mapping[str, Any]
     content: tuple[bytes, ...] = field(default=(), compare=False, repr=False)
+    regime: tuple[Interval, ...] = ()
 
     @classmethod
     def of(
@@ -61,8 +55,8 @@ class Entry:
     ) -> Self:
         """An entry to publish. `prepared` is what `selftest.prepare_model` made."""
         # The centres go with the golden vectors, so that the descriptions that every swap reads and writes stay small.
-        golden = to_bytes({**prepared["golden"], "training_distance": prepared["training_distance"]})
-        files, evidence = (sha256(onnx), sha256(golden)), json.loads(to_bytes(evidence))
+        golden = canonical({**prepared["golden"], "training_distance": prepared["training_distance"]})
+        files, evidence = (sha256(onnx), sha256(golden)), json.loads(canonical(evidence))
         return cls(id, name, files, prepared["shape"], binding, abstention, max_latency, evidence, (onnx, golden))
 
     @property
@@ -80,6 +74,7 @@ class Entry:
             "abstention": self.abstention.to_json(),
             "max_latency": self.max_latency,
             "evidence": self.evidence,
+            **({"regime": self.regime} if self.regime else {}),
         }
 
     @classmethod
@@ -93,6 +88,7 @@ class Entry:
             Abstention.from_json(fields["abstention"]),
             fields["max_latency"],
             fields["evidence"],
+            regime=tuple((low, high) for low, high in fields.get("regime", ())),
         )
 
 
@@ -149,7 +145,7 @@ class Release:
 
     def files(self) -> dict[str, bytes]:
         """By target name. The entries must have been made by `Entry.of`."""
-        files = {RELEASE_FILE: to_bytes(self.to_json())}
+        files = {RELEASE_FILE: canonical(self.to_json())}
         for names, entry in ((MODEL_FILES, self.model), (CANARY_FILES, self.canary)):
             if entry is not None:
                 files |= zip(names, entry.content, strict=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.intake import being_written
-from interlock.daemon.manifest import FrozenSlot, code_files, files_of, freeze
+from interlock.daemon.manifest import FrozenSlot, code_changed, code_files, files_of, freeze
 from interlock.daemon.site import Site, load_site
 from interlock.daemon.state import StateFolder
 from interlock.gates.policy import SlotPolicy, load_slot
@@ -62,9 +62,16 @@ class Configuration:
         self._sources: list[Path] = []
         self._tried: Stamps = {}
         self._seen: tuple[Stamps, float] = ({}, 0.0)
+        self._frozen: list[FrozenSlot] | None = None  # None after a load that failed
+        self._reviewed = 0.0
 
     def changed(self, *, settled: bool) -> bool:
         """With `settled`, only once the edit or the copy seems to be over."""
+        if not settled or time.monotonic() - self._reviewed >= self.site.retry:
+            # A profile or a simulator's module that could not be read has no stamp, so its mending would go unseen.
+            self._reviewed = time.monotonic()
+            if self._frozen is None or any(map(code_changed, self._frozen)):
+                self.forget()
         stamps = self._look()
         if stamps != self._seen[0]:
             self._seen = (stamps, time.monotonic())
@@ -76,6 +83,7 @@ class Configuration:
     def load(self) -> Loaded:
         """Raises BadConfig, or OSError for the state folder, and then nothing has changed."""
         self._tried = before = self._look()
+        self._frozen = None
         site = load_site(self.path)
         for key in _NEED_A_RESTART:
             if getattr(site, key) != getattr(self.site, key):
@@ -85,7 +93,7 @@ class Configuration:
         others = [file for slot in slots.values() for file in (*code_files(slot), slot.profile) if file]
         data = _stamps(tables + others)
         frozen = [freeze(slot, StateFolder(site.state)) for slot in slots.values()]
-        self.site, self._sources = site, list(data)
+        self.site, self._sources, self._frozen = site, list(data), frozen
         # Stamps from before each file was read, so that an edit during the load is seen as a change.
         self._tried = {path: (data | before).get(path, stamp) for path, stamp in self._look().items()}
         return Loaded(site, frozen, tables)

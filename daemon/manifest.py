@@ -57,8 +57,12 @@ def _code(slot: SlotPolicy) -> tuple[str | None, list[Path]]:
     return None, []
 
 
+def code_changed(frozen: FrozenSlot) -> bool:
+    return _code(frozen.slot)[0] != frozen.code
+
+
 def verify_code(frozen: FrozenSlot) -> None:
-    if _code(frozen.slot)[0] != frozen.code:
+    if code_changed(frozen):
         raise BadEnvironment("the slot's simulator has been edited since this policy was frozen")
 
 

@@ -48,9 +48,16 @@ def seated(registry: Registry, slot: str) -> Candidate | None:
     return next(iter(registry.ledger.candidates(State.SHADOW, State.CANARY, slot=slot)), None)
 
 
+def _refused_edit(registry: Registry) -> dict[str, Any] | None:
+    """While this alert stands, today's limits are unknown, so no model gains authority."""
+    return registry.notes.get("alert").get(("", Alert.CONFIG))
+
+
 def _promote_cleared(registry: Registry, slot: str) -> None:
     candidate = seated(registry, slot)
     if candidate is None or registry.ledger.slot(slot).frozen or not candidate.cleared(TRIALS[candidate.state]):
+        return
+    if _refused_edit(registry):
         return
     if candidate.state is State.CANARY:
         _promote(registry, candidate, "passed on its canaries", DAEMON)
@@ -88,19 +95,23 @@ def record_trial(registry: Registry, candidate: Candidate, result: GateResult) -
     failures = [check.message for check in result.checks if not check.passed and not check.blocked]
     if trial == "watch":
         registry.notes.alert(Alert.WATCH, slot, f"{now.id}: {failures[0]}" if failures else None)
-    if result.status == "blocked" or result.status == now.trials.get(trial, {}).get("status"):
+    # A watch that has already failed, on drift or age, may go on to fail in a way that calls for a rollback.
+    outcome = {"status": result.status, "rollback": bool(result.evidence.get("rollback"))}
+    if result.status == "blocked" or outcome.items() <= now.trials.get(trial, {}).items():
         return
-    body = {"trial": trial, "status": result.status, "evidence": registry.state.store.put_json(result.to_json())}
+    body = outcome | {"trial": trial, "evidence": registry.state.store.put_json(result.to_json())}
     with ledger.transaction():
         ledger.append("trial", slot, body, now.id)
         if failures and trial != "watch":
             ledger.move(now, Move.FAIL, f"failed {trial}: {failures[0]}")
             reject_copies(registry, slot)
-        elif failures and result.evidence.get("rollback") and not ledger.slot(slot).frozen:
+        elif failures and outcome["rollback"] and not ledger.slot(slot).frozen:
             roll_back(registry, slot, None, f"failed its watch: {failures[0]}", DAEMON)
 
 
 def approve(registry: Registry, candidate: Candidate, reason: str, actor: str) -> Candidate:
+    if problem := _refused_edit(registry):
+        raise Refused(f"the config was edited and cannot be read, so today's limits are unknown; {problem['message']}")
     slot = registry.frozen(candidate.slot).slot.name
     advance(registry, slot)
     candidate = registry.ledger.find(candidate.id)

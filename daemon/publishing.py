@@ -6,6 +6,7 @@ written again; they never hold a model that the ledger has not promoted.
 
 import sqlite3
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from interlock.controller.binding import Binding
 from interlock.controller.prediction import Abstention
 from interlock.controller.release import Entry, Release
 from interlock.daemon.lifecycle import State
+from interlock.daemon.manifest import thaw
 from interlock.daemon.notes import Alert
 from interlock.daemon.records import Candidate
 from interlock.daemon.registry import Registry
@@ -122,7 +124,7 @@ class Publisher:
             "canaries": list(registry.slots[slot].slot.canary.controllers) if canary else [],
             "proof": model and model.proof and model.proof["evidence"],
             "released": released,
-            "withdrawn": [each for each in released if each not in (*serving, *state.earlier)],
+            "withdrawn": [each for each in released if each not in (*serving, state.live, *state.earlier)],
         }
 
     def _entry(self, slot: str, role: str, identity: str | None) -> Entry | None:
@@ -147,8 +149,9 @@ class Publisher:
             "under_later_limits": candidate.proof and candidate.proof["summary"],
             "digests": {"evidence": verdict["evidence"], **{key: verdict["basis"][key] for key in ("policy", "data")}},
             "tools": verdict["tools"],
+            "granted": candidate.changed_seq,
         }
-        return Entry.of(
+        entry = Entry.of(
             candidate.id,
             candidate.name,
             store.get(model["onnx"]),
@@ -158,3 +161,7 @@ class Publisher:
             evidence,
             slot.max_latency,
         )
+        validated, today = thaw(verdict["manifest"], self.registry.state).slot.signature, slot.signature.regime
+        if validated.regime.contains(today.low) and validated.regime.contains(today.high):
+            return entry
+        return replace(entry, regime=tuple(each.regime or each.range for each in validated.inputs))

@@ -1,11 +1,11 @@
 """What the ledger holds: records in a hash chain, and the present state that follows from them."""
 
-import hashlib
 import json
 import sqlite3
 from dataclasses import dataclass
 from typing import Any, Self
 
+from interlock.artifacts.store import digest_of
 from interlock.daemon.lifecycle import State
 
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ class Record:
 
     def link(self, previous: str) -> str:
         fields = [previous, self.seq, self.at, self.kind, self.slot, self.candidate, self.actor, self.body]
-        return hashlib.sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+        return digest_of(fields)
 
 
 @dataclass(frozen=True)

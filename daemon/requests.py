@@ -6,14 +6,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from interlock.artifacts.errors import BadConfig, Refused
+from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.keys import load_keys
-from interlock.artifacts.slot import NAME_PATTERN
 from interlock.controller import traffic
+from interlock.controller.names import checked_name, checked_url
 from interlock.daemon import admission, promotion
 from interlock.daemon.access import READERS, new_token, tls_files, token_digest
 from interlock.daemon.control import Request
-from interlock.daemon.notes import Alert
 from interlock.daemon.records import Candidate
 from interlock.daemon.service import Service
 from interlock.daemon.traffic import FEED
@@ -73,10 +72,6 @@ class Requests:
         return self._answer(candidate)
 
     def approve(self, actor: str, candidate: str, reason: str) -> dict[str, Any]:
-        if problem := self.service.notes.get("alert").get(("", Alert.CONFIG)):
-            raise Refused(
-                f"the config was edited and cannot be read, so today's limits are unknown; {problem['message']}"
-            )
         return self._settled(promotion.approve(self.registry, self.ledger.find(candidate), reason, actor))
 
     def reject(self, actor: str, candidate: str, reason: str) -> dict[str, Any]:
@@ -98,9 +93,10 @@ class Requests:
         return answer | {"held": self.ledger.slot(slot).held}
 
     def behind(self, actor: str, slot: str) -> list[str]:
-        """The enrolled controllers that have not reported the latest release."""
+        """The enrolled controllers that have not reported the latest release. In a held slot, none was told."""
         state, fleet = self.ledger.slot(slot), self.service.notes.get("fleet")
-        return [name for name in self.ledger.enrolled(slot) if not follows(fleet.get((slot, name), {}), state)]
+        enrolled = self.ledger.enrolled(slot)
+        return [name for name in enrolled if state.held or not follows(fleet.get((slot, name), {}), state)]
 
     def resume(self, actor: str, slot: str, reason: str) -> None:
         self.registry.frozen(slot)
@@ -115,17 +111,19 @@ class Requests:
     def enroll(self, actor: str, slot: str, name: str, url: str | None) -> dict[str, Any]:
         """A name that is enrolled again gets a new token, and its old one stops working."""
         site = self.service.site
-        if not re.fullmatch(NAME_PATTERN, name):
-            raise BadConfig(f"{name!r}: a name has up to 63 letters, digits, dots, dashes and underscores")
+        try:
+            checked_name(name)
+            url = url and checked_url(url, private=True)
+        except ValueError as error:
+            raise BadConfig(f"{name!r} cannot be enrolled: {error}") from None
         signature = None if slot == READERS else self.registry.frozen(slot).slot.signature.to_json()
         host, tls = site.address[0], tls_files(site)
         if url is None and signature and host in ("0.0.0.0", "::"):
             raise BadConfig(f"the daemon listens on every address; give --url https://HOST:{self.port}")
         url = url or f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
         certificate = tls.certificate.read_text(encoding="ascii") if tls else None
-        token = new_token()
+        token, root = new_token(), load_keys(self.service.keys_folder).trust_root.decode()
         self.ledger.append("enrolled", slot, {"name": name, "digest": token_digest(token)}, actor=actor)
-        root = load_keys(self.service.keys_folder).trust_root.decode()
         return {"token": token, "url": url, "root": root, "signature": signature, "certificate": certificate}
 
     def revoke(self, actor: str, slot: str, name: str, reason: str) -> None:

@@ -1,7 +1,6 @@
 """The site file, interlock.yaml."""
 
 import glob
-import ipaddress
 import os
 from pathlib import Path
 from typing import Annotated, Self
@@ -10,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.yamlfile import BadKey, Document, RelativePath, Schema, Seconds, listed
+from interlock.controller.names import is_loopback
 from interlock.daemon.locate import find_site
 
 
@@ -55,7 +55,7 @@ class Site(Schema):
     @model_validator(mode="after")
     def _state_is_out_of_authors_reach(self) -> Self:
         state, inbox = self.state.resolve(), self.inbox.resolve()
-        if state.is_relative_to(inbox) or inbox == state:
+        if state.is_relative_to(inbox):
             raise BadKey(("state",), "must not be inside the inbox, where authors write")
         return self
 
@@ -66,10 +66,7 @@ class Site(Schema):
 
     @property
     def on_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.address[0]).is_loopback
-        except ValueError:
-            return self.address[0] == "localhost"
+        return is_loopback(self.address[0])
 
     @property
     def worker_count(self) -> int:

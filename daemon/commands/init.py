@@ -45,8 +45,8 @@ def init(
 ) -> None:
     """Draft a site, its keys and a slot, from a labelled table or from a simulator."""
     from interlock.artifacts.data_policy import Layout
-    from interlock.artifacts.slot import NAME_PATTERN
     from interlock.artifacts.yamlfile import FILL_IN, Document
+    from interlock.controller.names import checked_name
     from interlock.daemon.drafting.draft import with_bounds
     from interlock.daemon.drafting.folder import problems, write_site
     from interlock.daemon.drafting.from_table import Request, draft_from_tables
@@ -59,8 +59,10 @@ def init(
     if env and (outputs or inputs or ignore or time or group or block or classify or classes):
         raise BadConfig("with --env the columns are obs_0, obs_1, ... and action; leave out the options that name them")
     name = name or re.sub(r"[^a-z0-9]+", "-", (env or wanted[0]).lower()).strip("-")[:63] or "slot"
-    if not re.fullmatch(NAME_PATTERN, name):
-        raise BadConfig("--name may have up to 63 letters, digits, dots, dashes and underscores")
+    try:
+        checked_name(name)
+    except ValueError as error:
+        raise BadConfig(f"--name: {error}") from None
     settings = {"decimal": decimal, "encoding": encoding, "time_format": time_format, "missing": _names(missing)}
     layout = Document(Path("options"), {**settings, "columns": _names(columns)}, {}).validate(Layout)
     if env:

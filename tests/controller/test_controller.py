@@ -52,7 +52,7 @@ def test_every_fallback_has_its_reason_and_is_counted(site):
         ([9, 1], "broke_rule"),
         *(
             (x, "malformed_input")
-            for x in ([1], 1.0, [1, 2, 3], None, "12", ["a", "b"], {"demand": 1}, [[1, 2], [3, 4]])
+            for x in ([1], 1.0, [1, 2, 3], None, "12", b"12", ["a", "b"], {"demand": 1}, [[1, 2], [3, 4]])
         ),
     ]
     with running(site, affine("a", 8), signature=heater(rules=("power - last <= 5",))) as controller:
@@ -61,8 +61,8 @@ def test_every_fallback_has_its_reason_and_is_counted(site):
             assert (decision.source, decision.reason, decision.command.tolist()) == ("fallback", reason, [0.1]), x
         for x in (np.array(ROW), np.array([ROW], np.float32), (1, 10), {"last": 10, "demand": 1}):
             assert controller.step(x).command.tolist() == [9]
-        assert controller.status()["rejections"]["malformed_input"] == 8
-    assert (site.server.reports[-1]["steps"], site.server.reports[-1]["model_steps"]) == (17, 4)
+        assert controller.status()["rejections"]["malformed_input"] == 9
+    assert (site.server.reports[-1]["steps"], site.server.reports[-1]["model_steps"]) == (18, 4)
 
 
 @pytest.mark.parametrize("bad", [NAN, float("inf"), -float("inf")])

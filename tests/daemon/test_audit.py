@@ -8,9 +8,13 @@ import subprocess
 import time
 
 import pytest
+import urllib3
 from sites import COMMAND, SLOT, Site, model, until
 
 from interlock.artifacts.errors import BadEnvironment
+from interlock.controller.config import Config
+from interlock.controller.puller import Puller
+from interlock.controller.release import Refused
 from interlock.daemon import projection, retention
 from interlock.daemon.audit import audit
 from interlock.daemon.ledger import Ledger
@@ -41,7 +45,7 @@ def tamper(state, script):
 
 def cover_tracks(state):
     """Rebuilds the hashes and the tables around whatever the records now say."""
-    with contextlib.closing(Ledger(state.ledger, time.time)) as ledger, ledger.transaction():
+    with contextlib.closing(Reader(sqlite3.connect(state.ledger))) as ledger, ledger.db:
         for table in projection.TABLES:
             ledger.db.execute(f"DELETE FROM {table}")
         previous = GENESIS
@@ -93,8 +97,9 @@ def test_every_stored_file_is_checked(state):
 
 def test_newer_formats_are_refused(state):
     (state.store.folder / "format").write_text("2\n")
-    with pytest.raises(BadEnvironment, match="format 2"):
-        state.create()
+    for opener in (StateFolder.create, problems):
+        with pytest.raises(BadEnvironment, match="format 2"):
+            opener(state)
     tamper(state, "PRAGMA user_version = 2")
     for opener in (Reader.open, lambda path: Ledger(path, time.time)):
         with pytest.raises(BadEnvironment, match="format 2"):
@@ -143,11 +148,18 @@ def test_after_a_restore_nothing_is_published_until_the_operator_resumes(site):
     site.stop()
     assert "not empty" in site.run("restore", site.folder / "backup").stderr
     shutil.rmtree(site.state.root)
+    site.state.releases.mkdir(parents=True)  # as an installation leaves it
     assert site.run("restore", site.folder / "backup").returncode == 0
     site.start()
     assert "interlock resume" in until(lambda: site.alerts().get("publish"))
     assert (site.show(second)["state"], pulled()) == ("PROMOTED", model(0.05))
     assert site.call("/rollback", slot=SLOT, to=None, reason="bad, as before")["to"] == first
+    with site.read() as reader:
+        serial = reader.slot(SLOT).release["serial"]
+    token = (site.folder / "plant" / "token").read_text().strip()
+    report = {"json": {"serial": serial, "in_step": True}, "headers": {"Authorization": f"Bearer {token}"}}
+    assert urllib3.request("POST", f"{site.url}/api/v1/slots/{SLOT}/report", **report).status == 204
+    assert site.call("/behind", slot=SLOT) == ["plant-1"]  # it has the last release, but not the rollback
     site.call("/resume", slot=SLOT, reason="checked")
     site.promote("c.onnx", model(0.001))
     assert pulled() == model(0.001)
@@ -163,3 +175,77 @@ def test_a_ledger_older_than_the_release_does_not_overwrite_it(state):
         site.start()
         assert "the ledger does not have it" in until(lambda: site.alerts().get("publish"))
     assert timestamp.read_bytes() == signed
+
+
+@pytest.mark.parametrize("running", [False, True])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "UPDATE candidates SET state = 'STAGING' WHERE name = 'loose.onnx'",
+        "UPDATE candidates SET verdict = replace(verdict, 'onnx', 'other') WHERE name = 'good.onnx'",
+        "UPDATE slots SET live = (SELECT id FROM candidates WHERE name = 'loose.onnx')",
+        "DELETE FROM candidates WHERE name = 'good.onnx'",
+        "INSERT INTO tokens VALUES ('heater', 'stranger', 'abc')",
+        "DELETE FROM looks",
+    ],
+)
+def test_an_edit_of_the_tables_is_undone_before_anything_is_recorded(state, script, running, caplog):
+    if not running:
+        tamper(state, script)
+    with contextlib.closing(Ledger(state.ledger, time.time)) as ledger:
+        if running:
+            tamper(state, script)
+        ledger.append("frozen", SLOT, {"reason": "a test"})
+    assert "the edit is undone" in caplog.text
+    assert problems(state) == ""
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda state: tamper(state, "UPDATE records SET actor = 'someone else' WHERE kind = 'trial'"),
+        lambda state: tamper(state, "DELETE FROM records WHERE kind = 'verdict'"),
+        lambda state: state.ledger.write_bytes(state.ledger.read_bytes()[:30_000]),
+    ],
+)
+def test_the_daemon_does_not_start_on_broken_records(state, harm):
+    harm(state)
+    with pytest.raises(BadEnvironment, match="interlock restore"):
+        Ledger(state.ledger, time.time)
+
+
+def test_a_backup_is_held_even_if_moved_into_place_and_stays_out_of_the_inbox(past, tmp_path):
+    assert "in the inbox" in past.run("backup", past.inbox / "copy").stderr
+    assert past.run("backup", tmp_path / "copy").returncode == 0
+    with contextlib.closing(Reader.open(StateFolder(tmp_path / "copy").ledger)) as reader:
+        assert reader.slot(SLOT).held
+
+
+def test_a_controller_refuses_a_rolled_back_model_from_a_snapshot_until_it_is_promoted_anew(site):
+    identity = site.start().promote("a.onnx", model())
+    site.run("enroll", SLOT, "plant-1", "--out", site.folder / "plant")
+    puller = Puller(Config.read(site.folder / "plant/controller.yaml"))
+    inputs = site.fields["inputs"]
+    site.edit(inputs=inputs[::-1])  # a slip that is undone withdraws nothing
+    site.call("/slot", slot=SLOT)
+    assert puller.pull().model is None
+    site.edit(inputs=inputs)
+    site.call("/slot", slot=SLOT)
+    assert puller.pull().model.id == identity
+    site.stop()
+    shutil.copytree(site.state.root, site.folder / "snapshot", symlinks=True)
+    site.start().call("/rollback", slot=SLOT, to=None, reason="bad")
+    assert puller.pull().model is None
+    site.stop()
+    shutil.rmtree(site.state.root)
+    (site.folder / "snapshot").rename(site.state.root)
+    site.edit(shadow={"min_samples": 501})  # so that it signs a newer release
+    site.start()
+    with pytest.raises(Refused, match="withdrew"):
+        puller.pull()
+    site.call("/rollback", slot=SLOT, to=None, reason="bad, as before")
+    assert puller.pull().model is None
+    site.call("/resume", slot=SLOT, reason="it was the sensor")
+    site.call("/regate", candidate=identity, reason="it was the sensor")
+    site.call("/approve", candidate=site.clear_shadow("a.onnx"), reason="a test")
+    assert puller.pull().model.id == identity
