@@ -1,5 +1,6 @@
 """Runs the offline model and the edge file on the same probes, and measures how far apart they are."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -61,15 +62,23 @@ def compare(case: Case, rows: int, limit: float) -> Comparison:
         with disk_faults():
             return observe(candidate, x, passes, case.slot, case.scratch, "parity", formed.outputs, alone)
 
-    if alone and not formed.model.binding.single_row and (quick := offline(len(x) // 8)).passes[-1]:
-        found = _measure(case, x, kinds, limit, replace(quick, passes=quick.passes[::-1]), alone)
+    if not alone:
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(_run, formed.model, x, 1)  # beside the offline model's child
+            return _measure(case, x, kinds, limit, offline(len(x)), running.result(), alone)
+    quick = None if formed.model.binding.single_row else offline(len(x) // 8)
+    said = _run(formed.model, x, 1)
+    if quick and quick.passes[-1]:
+        found = _measure(case, x, kinds, limit, replace(quick, passes=quick.passes[::-1]), said, alone)
         if found.within(limit):
             return found
-    return _measure(case, x, kinds, limit, offline(len(x)), alone)
+    return _measure(case, x, kinds, limit, offline(len(x)), said, alone)
 
 
-def _measure(case: Case, x: Array, kinds: Array, limit: float, offline: Behaviour, alone: bool) -> Comparison:
-    """The first of the passes covers every probe. The edge file and the other passes are held to it."""
+def _measure(
+    case: Case, x: Array, kinds: Array, limit: float, offline: Behaviour, said: Tensors, alone: bool
+) -> Comparison:
+    """The first pass covers every probe. The other passes, and what the edge file `said`, are held to it."""
     export, signature, edge = case.export, case.signature, case.export.formed.model
     first = offline.passes[0]
     assert first
@@ -81,7 +90,7 @@ def _measure(case: Case, x: Array, kinds: Array, limit: float, offline: Behaviou
     recurrent = offline.recurrent or edge.binding.state is not None
     order = list(first)
     wanted = _table(first, order)
-    got = _table(_run(edge, x, 1), order)
+    got = _table(said, order)
     scale = Scale(signature, first, wanted, kinds, x, limit)
     excused = got if recurrent else _excuse_edges(edge, x, got, wanted, scale, order)
     float64 = offline.float64 or NARROWED in export.evidence["changes"]

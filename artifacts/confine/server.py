@@ -16,13 +16,21 @@ MODULES = {
     Warmth.NUMPY: ["numpy", "numpy.random"],
     Warmth.TORCH: [
         "torch",
-        "torch.onnx._internal.torchscript_exporter.symbolic_opset18",
+        *(f"torch.onnx._internal.torchscript_exporter.symbolic_opset{opset}" for opset in range(7, 21)),
+        "torch.utils.serialization",
         "safetensors.torch",
         "onnx",
         "interlock.artifacts.export.torch_export",
     ],
     Warmth.TRAINING: ["torch._dynamo"],
-    Warmth.PROGRAMS: ["torch.export.pt2_archive._package", "torch.export._trace", "torch._inductor.codecache"],
+    Warmth.PROGRAMS: [
+        "torch.export.pt2_archive._package",
+        "torch.export._trace",
+        "torch._inductor.codecache",
+        "torch._inductor.sizevars",
+        "torch.fx.experimental.validator",
+        "sympy.tensor.tensor",
+    ],
     Warmth.EXPORTER: ["onnxscript.optimizer", "torch.onnx._internal.exporter._compat"],
 }
 

@@ -28,6 +28,7 @@ class TorchCore:
             self.module: Any = model.module(check_guards=False) if self.program else model
             if self.program:  # a program fixed at one batch size may well work at another, and export tries that
                 self.module.validate_inputs = False
+                self.in_spec = self.program.call_spec.in_spec  # `call_spec` builds a class each time it is read
             self.held = _holdings(self.module)
             floats = [each for each in self.held.values() if torch.is_tensor(each) and each.is_floating_point()]
             self.ports: Sequence[Port] = _declared(self.program) if self.program else self._arguments(manifest, floats)
@@ -48,8 +49,7 @@ class TorchCore:
         return flatten(self.module(*self.nest(tensors)))
 
     def unflatten(self, tensors: Sequence[Any]) -> Any:
-        assert self.program
-        return pytree.tree_unflatten(tensors, self.program.call_spec.in_spec)
+        return pytree.tree_unflatten(tensors, self.in_spec)
 
     def nest(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         """An LSTM takes its two states as one argument."""
@@ -131,6 +131,8 @@ class TorchCore:
 
 
 def flatten(result: Any) -> dict[str, torch.Tensor]:
+    if type(result) is tuple and result and all(map(torch.is_tensor, result)):  # the usual case, once for every probe
+        return {f"output_{at}": tensor for at, tensor in enumerate(result)}
     named = result._asdict() if hasattr(result, "_asdict") else result
     leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
     if not leaves or not all(map(torch.is_tensor, leaves)):

@@ -1,5 +1,6 @@
 """The author's rehearsal: the gates alone, with no daemon and no state."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +22,7 @@ def check(
     """Run the gates on a candidate, with no daemon and no record."""
     from interlock.artifacts.confine.client import warm_up
 
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as in the daemon's workers: on small products, threads only spin
     warm_up(candidate, incumbent or candidate)  # torch loads on another core, while the gates and tables load here
     from interlock.daemon.rehearsal import rehearse
 
