@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from networks import SIZES, onnx_mlp
 
-MODELS = {"41-256-256-6": (41, 256, 256, 6), "4-8-1": (4, 8, 1)}
 BLOCK, PACED_BLOCK = 500, 10
 SWAP_EVERY = 0.25
 RATE = 1000
@@ -85,28 +85,6 @@ def measure(config: Path, seconds: float, paced: bool) -> dict[str, Any]:
     }
 
 
-def mlp(sizes: tuple[int, ...], seed: int) -> bytes:
-    from onnx import TensorProto, helper, numpy_helper
-
-    random, nodes, weights, last = np.random.default_rng(seed), [], [], "x"
-    for index, shape in enumerate(pairwise(sizes)):
-        for name, values in (
-            (f"w{index}", random.normal(0, shape[0] ** -0.5, shape)),
-            (f"b{index}", np.zeros(shape[1])),
-        ):
-            weights.append(numpy_helper.from_array(values.astype(np.float32), name))
-        if index:
-            nodes.append(helper.make_node("Relu", [last], [last := f"r{index}"]))
-        nodes.append(helper.make_node("Gemm", [last, f"w{index}", f"b{index}"], [last := f"g{index}"]))
-    nodes[-1].output[0] = "y"
-    x, y = (
-        helper.make_tensor_value_info(n, TensorProto.FLOAT, ["n", size])
-        for n, size in (("x", sizes[0]), ("y", sizes[-1]))
-    )
-    graph = helper.make_graph(nodes, "mlp", [x], [y], weights)
-    return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
-
-
 class Handler(SimpleHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -143,7 +121,7 @@ def trial(sizes: tuple[int, ...], seconds: float, swaps: bool, loop: str, folder
     centres = TrainingDistance.fit(np.random.default_rng(0).uniform(-1, 1, (4096, sizes[0]))).to_json()
 
     def publish(serial: int) -> None:
-        model = Model(mlp(sizes, serial), Binding("x", {"value": "y"}))
+        model = Model(onnx_mlp(sizes, serial), Binding("x", {"value": "y"}))
         prepared = prepare_model(model, signature, None) | {"training_distance": centres}
         entry = Entry.of(str(serial), "mlp", model.onnx, model.binding, Abstention(), prepared, {}, max_latency=0.01)
         repository.publish(Release(serial, "bench", signature, routing, 0, "", entry), time.time())
@@ -162,15 +140,8 @@ def trial(sizes: tuple[int, ...], seconds: float, swaps: bool, loop: str, folder
             **({"poll": SWAP_EVERY / 2} if swaps else {}),
         )
         Puller(Config.read(config)).pull()
-        command = [
-            sys.executable,
-            __file__,
-            "--measure",
-            str(config),
-            "--seconds",
-            str(seconds),
-            *["--paced"] * (loop == "paced"),
-        ]
+        command = [sys.executable, __file__, "--measure", str(config), "--seconds", str(seconds)]
+        command += ["--paced"] * (loop == "paced")
         if loop == "memory":
             command = [sys.executable, "-c", MEMORY, str(config), str(seconds)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
@@ -192,12 +163,9 @@ def main() -> None:
     if given.measure:
         print(json.dumps(measure(given.measure, given.seconds, given.paced)))
         return
-    print(
-        "| model | loop | swaps | p50 step / bare (us) | ratio | p99.9 step / bare (us) | ratio | longest step (us) ",
-        end="",
-    )
-    print("| late | drops |\n" + "|---" * 10 + "|")
-    for name, sizes in MODELS.items():
+    times = "p50 step / bare (us) | ratio | p99.9 step / bare (us) | ratio | longest step (us)"
+    print(f"| model | loop | swaps | {times} | late | drops |\n" + "|---" * 10 + "|")
+    for name, sizes in SIZES.items():
         for paced, swaps in ((False, False), (False, True), (True, False), (True, True)):
             with tempfile.TemporaryDirectory() as folder:
                 result = trial(sizes, given.seconds, swaps, "paced" if paced else "flat", Path(folder))
@@ -212,7 +180,7 @@ def main() -> None:
                 result["drops"],
             ]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
-    for name, sizes in MODELS.items():
+    for name, sizes in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
             peak = trial(sizes, given.seconds, True, "memory", Path(folder))
         print(f"\n{name}: {peak:.0f} MB at its peak, flat out, with outcomes and {1 / SWAP_EVERY:g} swaps a second")

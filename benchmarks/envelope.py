@@ -6,12 +6,11 @@ The gate's time includes opening the ONNX file. The attack runs on each of the t
 """
 
 import argparse
-import io
 import time
-import warnings
 from pathlib import Path
 
 import torch
+from networks import to_onnx, torch_mlp
 from torch import nn
 
 from interlock.artifacts.dataset import Dataset
@@ -30,12 +29,9 @@ SLOT = {
 
 
 def time_gate(policy: nn.Module) -> tuple[str, float]:
-    saved, slot = io.BytesIO(), Slot.model_validate(SLOT)
-    names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": {0: "batch"}}}
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(policy, (torch.zeros(2, INPUTS),), saved, dynamo=False, **names)  # type: ignore[arg-type]
+    content, slot = to_onnx(policy), Slot.model_validate(SLOT)
     started = time.perf_counter()
-    case = Case(slot, Model(saved.getvalue(), Binding("x", {"value": "y"})), Dataset(slot), Path(), Path())
+    case = Case(slot, Model(content, Binding("x", {"value": "y"})), Dataset(slot), Path(), Path())
     return envelope.judge(case, envelope.Policy()).evidence["outcome"], time.perf_counter() - started
 
 
@@ -58,8 +54,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
-    layers = [nn.Linear(INPUTS, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, OUTPUTS)]
+    layers = torch_mlp((INPUTS, 256, 256, OUTPUTS))
     print("| policy | gate's outcome | gate, s | attack's worst | attack, s | ratio |\n" + "|---" * 6 + "|")
     for name, last in (("clamped", nn.Hardtanh(-LIMIT, LIMIT)), ("unclamped", nn.Identity())):
         policy = nn.Sequential(*layers, last).eval().requires_grad_(False)

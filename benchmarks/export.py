@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from networks import torch_mlp
 
 from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.export import export_candidate
@@ -68,9 +69,7 @@ def main(folder: Path) -> None:
 
     print("| model | file | export | parity | torch.onnx.export | ratio for export |\n|---|---|---|---|---|---|")
     for width in (256, 1024):
-        sizes = ((41, width), (width, width))
-        layers = [part for size in sizes for part in (torch.nn.Linear(*size), torch.nn.ReLU())]
-        net = torch.nn.Sequential(*layers, torch.nn.Linear(width, 6)).eval()
+        net = torch_mlp((41, width, width, 6))
         torch.export.save(torch.export.export(net, example, dynamic_shapes=free), folder / "model.pt2")
         torch.jit.script(net).save(folder / "model.pt")
         theirs = median(partial(peer, folder / "model.pt2"))

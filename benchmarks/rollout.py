@@ -14,6 +14,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from networks import to_onnx, torch_mlp
 
 from interlock.artifacts.dataset import Dataset
 from interlock.controller.binding import Binding
@@ -38,14 +39,12 @@ TASKS: dict[str, tuple[list[int], dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def network(task: str, folder: Path) -> tuple[Any, Model]:
+def network(task: str) -> tuple[Any, Model]:
     import torch
 
     torch.set_num_threads(1)
-    torch.manual_seed(0)
-    widths = TASKS[task][0]
-    first, second, last = (torch.nn.Linear(*widths[at : at + 2]) for at in range(3))
-    layers = torch.nn.Sequential(first, torch.nn.ReLU(), second, torch.nn.ReLU(), last)
+    layers = torch_mlp(TASKS[task][0])
+    first, second, last = layers[::2]
     if task == "CartPole":
         # Two units carry a linear controller, so that episodes last.
         with torch.no_grad():
@@ -53,10 +52,7 @@ def network(task: str, folder: Path) -> tuple[Any, Model]:
             second.weight[:2], last.weight[:] = torch.eye(2, 64), torch.eye(2, 64)
     else:
         layers.append(torch.nn.Hardtanh())
-    path, rows = folder / f"{task}.onnx", {0: "batch"}
-    names: dict[str, Any] = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": rows, "y": rows}}
-    torch.onnx.export(layers.eval(), (torch.zeros(2, widths[0]),), path, dynamo=False, **names)
-    return layers, Model(path.read_bytes(), Binding("x", {"logits" if task == "CartPole" else "value": "y"}))
+    return layers, Model(to_onnx(layers), Binding("x", {"logits" if task == "CartPole" else "value": "y"}))
 
 
 def slot_for(task: str, episodes: int, folder: Path) -> SlotPolicy:
@@ -124,7 +120,7 @@ def timed(works: list[Callable[[], Any]], clock: Callable[[], float], rounds: in
 def loop(folder: Path) -> None:
     print("task       episodes   gate, s   plain loop   vector env")
     for task in TASKS:
-        layers, model = network(task, folder)
+        layers, model = network(task)
         for episodes in (24, 96):
             slot = slot_for(task, episodes, folder)
             assert slot.gates.rollout
@@ -141,7 +137,7 @@ def spin(count: int) -> int:
 
 def workers(folder: Path) -> None:
     """The floor is the same pools on arithmetic that shares nothing: what this machine's second core can give."""
-    model, slot = network("arm", folder)[1], slot_for("arm", 768, folder)
+    model, slot = network("arm")[1], slot_for("arm", 768, folder)
     with Workers(processes=1) as one, Workers(processes=2) as two:
         for pool in (one, two):
             gate(slot_for("arm", 96, folder), model, pool)

@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+from networks import SIZES, onnx_mlp
 
-from controller import MODELS, mlp
 from interlock.controller.runner import BATCH_ROWS, open_session
 from interlock.controller.signature import Floats
 from interlock.controller.traffic import BINARY, Batch
@@ -56,7 +56,7 @@ def run_bare(content: bytes, x: Floats) -> tuple[Floats, float]:
 
 
 def trial(sizes: tuple[int, ...], rows: int, late: bool, folder: Path) -> tuple[float, float]:
-    random, content = np.random.default_rng(0), stating_sigma(mlp(sizes, 0), sizes[-1])
+    random, content = np.random.default_rng(0), stating_sigma(onnx_mlp(sizes, 0), sizes[-1])
     x = random.random((rows + ROWS_PER_POST, sizes[0]), dtype=np.float32) * 2 - 1
     value, before = run_bare(content, x)
     measured, acted = (value + random.normal(0, size, value.shape).astype(np.float32) for size in (NOISE, 1))
@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="Where the state goes. It should be on a real disk.")
     given = parser.parse_args()
     print("| model | outcomes | shadow, rows/s | bare, rows/s | share |\n|---|---|---|---|---|")
-    for name, sizes in MODELS.items():
+    for name, sizes in SIZES.items():
         for late in (False, True):
             with tempfile.TemporaryDirectory(dir=given.folder) as folder:
                 rate, bare = trial(sizes, given.rows, late, Path(folder))

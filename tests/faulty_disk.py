@@ -123,6 +123,20 @@ class Disk:
                 self._sync_all(path / name)
 
 
+def crashes(folder, work):
+    """Leaves the folder, in turn, in each state that killing `work` at one of its system calls would leave."""
+
+    def counted():
+        begin()
+        work()
+
+    disk, images = Disk(folder), set()
+    disk.run(counted, at_each_call=lambda: images.add(disk.as_it_is()))
+    for nth, image in enumerate(sorted(images)):
+        lay(image, folder)
+        yield nth
+
+
 def lay(image, folder):
     """Makes the folder hold this image and nothing else."""
     shutil.rmtree(folder)

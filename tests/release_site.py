@@ -67,14 +67,6 @@ def with_golden_of(entry, other):
     return replace(entry, files=files, content=content)
 
 
-def until(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.005)
-    return found
-
-
 class Server(ThreadingHTTPServer):
     """Serves `folder` under /releases, and keeps what is posted. `cut` names files to break off half way."""
 

@@ -2,7 +2,7 @@ import shutil
 import time
 
 import pytest
-from crashes import crashes
+from faulty_disk import crashes, needs_x86
 from release_site import affine, site  # noqa: F401
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment
@@ -44,17 +44,16 @@ def test_the_published_release_reads_back_unless_a_file_is_damaged(site):
     assert site.repository.published() == release
 
 
+@needs_x86
 def test_publishing_survives_a_crash_at_any_write(site):
     for _ in range(KEPT_VERSIONS):
         site.publish(A)
-    saved = shutil.copytree(site.folder / "releases", site.folder / "saved")
     release, seen = site.release(B), set()
-    for nth in crashes(lambda: site.repository.publish(release, time.time())):
+    for nth in crashes(site.folder / "releases", lambda: site.repository.publish(release, time.time())):
         config = site.enrol(f"machine-{nth}")
         seen.add((site.repository.published().model.id, site.pull(config).model.id))
         site.repository.publish(release, time.time())
         assert site.pull(config).model == B
-        restore(saved, site.folder / "releases")
     assert seen == {("a", "a"), ("b", "b")}
 
 
@@ -119,13 +118,11 @@ def test_controllers_follow_a_rotation_with_an_offline_root_and_then_refuse_the_
         site.pull()
 
 
+@needs_x86
 def test_a_rotation_survives_a_crash_at_any_write(site):
-    keys = site.folder / "keys"
-    saved = shutil.copytree(keys, site.folder / "saved")
-    versions = set()
-    for _ in crashes(lambda: rotate_keys(keys, time.time(), replace_root=True)):
+    keys, versions = site.folder / "keys", set()
+    for _ in crashes(keys, lambda: rotate_keys(keys, time.time(), replace_root=True)):
         versions.add(rotate_keys(keys, time.time()).root.version)
-        restore(saved, keys)
     assert versions == {2, 3}
 
 

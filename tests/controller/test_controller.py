@@ -5,7 +5,8 @@ import time
 import numpy as np
 import pytest
 from onnx.parser import parse_model
-from release_site import INPUTS, Site, affine, counter, entry_of, heater, onnx_of, until, with_golden_of
+from release_site import INPUTS, Site, affine, counter, entry_of, heater, onnx_of, with_golden_of
+from sites import until
 
 from interlock.controller import Controller
 from interlock.controller.binding import Binding

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from release_site import INPUTS, Site, affine, entry_of, heater, onnx_of, until
+from release_site import INPUTS, Site, affine, entry_of, heater, onnx_of
+from sites import until
 
 from interlock.artifacts.keys import rotate_keys
 from interlock.artifacts.releases import Repository

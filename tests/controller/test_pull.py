@@ -8,11 +8,12 @@ import time
 from dataclasses import replace
 
 import pytest
-from crashes import crashes
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from release_site import TOKEN, Server, affine, heater, until, with_golden_of
+from faulty_disk import crashes, needs_x86
+from release_site import TOKEN, Server, affine, heater, with_golden_of
+from sites import until
 
 from interlock.artifacts.keys import make_keys
 from interlock.artifacts.releases import LIFETIME, Repository
@@ -200,20 +201,18 @@ def test_a_folder_copied_without_its_links_still_updates(site):
     assert site.puller(copy).revert().model == A
 
 
+@needs_x86
 @pytest.mark.parametrize("reverts", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_swap_survives_a_crash_at_any_write(site, reverts):
     install(site, A, B)
     site.publish(C, signature=heater(limit=30))
-    saved = shutil.copytree(site.machine, site.folder / "saved", symlinks=True)
     seen = set()
-    for _ in crashes(lambda: site.puller().revert() if reverts else site.pull()):
+    for _ in crashes(site.machine, lambda: site.puller().revert() if reverts else site.pull()):
         shelf = Shelf(site.machine)
         installed = shelf.read()
         assert shelf.intact(installed.model)
         seen.add((on_disk(site), installed.model.id, installed.release.serial, len(installed.held)))
         assert site.pull().model == C
-        shutil.rmtree(site.machine)
-        shutil.copytree(saved, site.machine, symlinks=True)
     assert seen == {("b", "b", 2, 0), ("a", "a", 2, 1) if reverts else ("c", "c", 3, 0)}
 
 

@@ -7,7 +7,8 @@ import itertools
 import faulty_disk
 import pytest
 from faulty_disk import Disk, lay, needs_x86
-from release_site import Site, affine, heater, until
+from release_site import Site, affine, heater
+from sites import until
 
 from interlock.controller import Controller
 from interlock.controller.installed import Shelf
