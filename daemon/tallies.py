@@ -15,7 +15,7 @@ DURATION_BOUNDS = (0.1, 0.5, 2.5, 10.0, 60.0, 300.0, 1800.0, math.inf)
 # The checks that hold a figure to a limit. They are listed so that their series exist before any candidate does.
 MEASURED = {
     "accuracy": "rmse error_rate recall trivial regression slice overall evidence leak not_finite",
-    "calibration": "coverage sigma_bins crps region reliability debiased_ece ece brier evidence",
+    "calibration": "coverage sigma_bins crps region tail classes reliability debiased_ece ece brier evidence",
     "envelope": "limit time_limit",
     "parity": "typical corners range precision batch non_finite",
     "abstention": "near far several ood false_abstention evidence",
