@@ -59,7 +59,8 @@ class Dataset:
 
     def write_training(self, folder: Path, own: Path | None = None, altered: bool = False) -> Path:
         """Writes the file for $INTERLOCK_TRAIN. `altered` shuffles the labels among the rows, from a fixed seed."""
-        from interlock.artifacts.dataset_files import MAX_TRAINING_CELLS, open_file, write_clean
+        from interlock.artifacts.dataset_clean import write_clean
+        from interlock.artifacts.dataset_files import MAX_TRAINING_CELLS, open_file
 
         path = own or self.slot.data.train
         if path is None:
@@ -120,20 +121,21 @@ class Dataset:
         from interlock.artifacts.dataset_files import MAX_TRAINING_CELLS, open_file, read_table
         from interlock.artifacts.tables_source import MAX_CELLS
 
-        stamp = _stamp(path)
+        stamp = stamp_of(path)
         if role not in self._tables or self._tables[role][0] != stamp:
             self._tables.pop(role, None)
             name = "the candidate's training table" if role == "own" else f"data.{role}"
             with _blame(role, path):
                 limit = MAX_TRAINING_CELLS if role == "own" else MAX_CELLS
                 table = read_table(open_file(path, self.slot, role not in ("ood", "probes"), limit), self.slot, name)
-            if _stamp(path) != stamp:
+            if stamp_of(path) != stamp:
                 raise BadEnvironment(f"{name}: {path} changed while it was read")
             self._tables[role] = stamp, table
         return self._tables[role][1]
 
 
-def _stamp(path: Path) -> object:
+def stamp_of(path: Path) -> object:
+    """Differs once the file has been written to or replaced."""
     with suppress(OSError):
         status = path.stat()
         return path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from interlock.artifacts.export.graph import constants, needed_for, opset, ports_of, prune, reads
+from interlock.artifacts.export.graph import constants, needed_for, opset, prune, reads
+from interlock.artifacts.export.runtime import ports_of
 
 _ELEMENTWISE = frozenset(
     """Abs Acos Add And Asin Atan Cast Ceil Celu Clip Cos Cosh Div Dropout Elu Equal Erf Exp Floor Gelu Greater

@@ -8,12 +8,13 @@ from interlock.artifacts.candidate import Candidate
 from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export import offline
 from interlock.artifacts.export.formats import identify
-from interlock.artifacts.export.graph import RuntimeCore, read_onnx
 from interlock.artifacts.export.offline import Pass, Results
 from interlock.artifacts.export.reference import ReferenceCore
 from interlock.artifacts.export.rewrite import take_class_labels, uses_float64
 from interlock.artifacts.export.roles import assign
+from interlock.artifacts.export.runtime import RuntimeCore
 from interlock.artifacts.export.scaling import Units
+from interlock.artifacts.export.vetting import read_onnx
 from interlock.artifacts.export.wiring import Array, Core, Tensors, drive, state_outputs, wire
 from interlock.artifacts.export.wrap import interpret
 from interlock.artifacts.slot import Slot

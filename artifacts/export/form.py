@@ -13,9 +13,10 @@ from interlock.artifacts.candidate import Manifest
 from interlock.artifacts.edge_policy import Precision
 from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.batch import free_batch
-from interlock.artifacts.export.graph import RuntimeCore, needed_for, nodes
+from interlock.artifacts.export.graph import needed_for, nodes
 from interlock.artifacts.export.rewrite import pack_weights, take_class_labels
 from interlock.artifacts.export.roles import assign
+from interlock.artifacts.export.runtime import RuntimeCore
 from interlock.artifacts.export.scaling import Units
 from interlock.artifacts.export.wiring import Array, Wiring, drive, state_outputs, wire
 from interlock.artifacts.export.wrap import INPUT, STATE_IN, STATE_OUT, Carried, Member, is_plain, wrap

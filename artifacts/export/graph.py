@@ -1,73 +1,16 @@
-"""Reads an ONNX file that nobody has vouched for, and refuses what no controller should be sent."""
+"""Walks an ONNX graph, with its subgraphs and functions."""
 
-import threading
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
 
-import numpy as np
-import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
-
-from interlock.artifacts.confine.client import printable
-from interlock.artifacts.edge_policy import MAX_MODEL_BYTES, EdgePolicy
-from interlock.artifacts.errors import BadCandidate, Incomplete
-from interlock.artifacts.export.formats import cut_short, refuse_unwritten_tail
-from interlock.artifacts.export.wiring import Port, Tensors
-from interlock.controller.runner import open_session, ort  # type: ignore[attr-defined]
-
-MAX_NODES = 50_000
-CALL_SECONDS = 10.0
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
-
-
-def read_onnx(path: Path) -> tuple[ModelProto, bytes | None]:
-    """The model, whole, and the file's bytes if they alone say the same."""
-    content = path.read_bytes()
-    try:
-        model = ModelProto.FromString(content)
-    except (DecodeError, UnicodeDecodeError):
-        raise cut_short(path, "it does not parse as ONNX") from None
-    if not model.HasField("graph") or not model.opset_import or not all(each.version for each in model.opset_import):
-        raise cut_short(path, "it has no graph or no opset")
-    _count_nodes(model)
-    if not _names_are_text(model):
-        raise cut_short(path, "a name in it is not text")
-    changed = _embed_external_data(model, path)
-    if model.functions:
-        try:
-            model, changed = onnx.inliner.inline_local_functions(model), True
-        except (RuntimeError, onnx.checker.ValidationError) as error:
-            raise invalid(error) from None
-    _vet(model)
-    changed |= _unshare_int8(model.graph)
-    return model, None if changed else content
-
-
-def _unshare_int8(graph: GraphProto) -> bool:
-    """With exact integer products, as the runner sets, ONNX Runtime cannot load layers that share an int8 tensor."""
-    stored = {name: tensor for name, tensor in constants(graph).items() if tensor.data_type == TensorProto.INT8}
-    layers = [node for node in graph.node if any(name in stored and len(stored[name].dims) > 1 for name in node.input)]
-    used, before = set(), len(graph.initializer)
-    for node in layers:
-        for place, name in enumerate(node.input):
-            if name in stored and name in used:
-                node.input[place] = f"{name}/copy {len(graph.initializer)}"
-                graph.initializer.append(
-                    numpy_helper.from_array(numpy_helper.to_array(stored[name]), node.input[place])
-                )
-            used.add(name)
-    return len(graph.initializer) > before
 
 
 def graphs(graph: GraphProto) -> Iterator[GraphProto]:
     yield graph
     for node in graph.node:
-        for inner in _subgraphs(node):
+        for inner in subgraphs(node):
             yield from graphs(inner)
 
 
@@ -78,7 +21,7 @@ def nodes(model: ModelProto) -> Iterator[NodeProto]:
 def tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every stored tensor, wherever it is."""
     holders = [node for function in model.functions for node in function.node]
-    inner = [each for node in holders for graph in _subgraphs(node) for each in graphs(graph)]
+    inner = [each for node in holders for graph in subgraphs(node) for each in graphs(graph)]
     sparse = []
     for graph in (*graphs(model.graph), *inner):
         yield from graph.initializer
@@ -101,7 +44,7 @@ def opset(model: ModelProto) -> int:
 
 def reads(node: NodeProto) -> set[str]:
     """Its inputs, and what its subgraphs take from outside."""
-    inner = [each for graph in _subgraphs(node) for each in graphs(graph)]
+    inner = [each for graph in subgraphs(node) for each in graphs(graph)]
     used = {name for graph in inner for part in graph.node for name in part.input}
     return {*node.input, *used, *(output.name for graph in inner for output in graph.output)} - {""}
 
@@ -126,163 +69,5 @@ def prune(graph: GraphProto) -> None:
                 del items[at]
 
 
-def check_fits(model: ModelProto, size: int, edge: EdgePolicy) -> None:
-    for what, found, most in (("opset", opset(model), edge.opset), ("ir_version", model.ir_version, edge.ir_version)):
-        if most and found > most:
-            raise BadCandidate(
-                f"export.{what}",
-                f"the edge file has {what.replace('ir_', 'IR ')} {found}, and the slot's controllers run at most "
-                f"{most} (edge.{what}); export it again for {most} or lower",
-            )
-    if size > edge.max_size:
-        raise BadCandidate(
-            "export.too_large",
-            f"the edge file has {size:,} bytes, and the slot allows {edge.max_size:,} (edge.max_size)",
-        )
-
-
-def invalid(error: Exception) -> BadCandidate:
-    return BadCandidate("export.invalid", f"ONNX Runtime cannot load or run the model: {printable(str(error))}")
-
-
-def ports_of(graph: GraphProto) -> list[Port]:
-    stored = {tensor.name for tensor in graph.initializer}
-    ports = []
-    for value in (value for value in graph.input if value.name not in stored):
-        kind = value.type.tensor_type
-        if kind.elem_type not in (
-            *FLOATS[:3],
-            TensorProto.INT32,
-            TensorProto.INT64,
-            TensorProto.BOOL,
-            TensorProto.UINT8,
-        ):
-            raise BadCandidate("export.inputs", f"the model's input {value.name!r} is not a tensor of numbers")
-        shape = tuple(size.dim_value if size.dim_value > 0 else None for size in kind.shape.dim)
-        dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type).name
-        ports.append(Port(value.name, shape if kind.HasField("shape") else None, dtype))
-    return ports
-
-
-class RuntimeCore:
-    """An ONNX graph as it came, on ONNX Runtime."""
-
-    def __init__(self, model: ModelProto) -> None:
-        self.ports = ports_of(model.graph)
-        self.session = open_session(model.SerializeToString())
-        self.names = [output.name for output in model.graph.output]
-        self.loops = any(node.op_type == "Loop" for node in nodes(model))
-
-    def reset(self) -> None:
-        pass
-
-    def run(self, feeds: Tensors) -> Tensors:
-        options = ort.RunOptions()
-        timer = threading.Timer(CALL_SECONDS, setattr, (options, "terminate", True)) if self.loops else None
-        try:
-            if timer:
-                timer.start()
-            return numeric(dict(zip(self.names, self.session.run(self.names, feeds, options), strict=True)))
-        except Exception as error:
-            if options.terminate:
-                raise BadCandidate("export.time_limit", f"one call of the model ran for {CALL_SECONDS:g} s") from None
-            raise invalid(error) from None
-        finally:
-            if timer:
-                timer.cancel()
-
-
-def numeric(outputs: Tensors) -> Tensors:
-    return {name: np.asarray(tensor, dtype=np.float64) for name, tensor in outputs.items()}
-
-
-def _subgraphs(node: NodeProto) -> list[GraphProto]:
+def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
-
-
-def _names_are_text(message: Message) -> bool:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
-    for field, value in message.ListFields():
-        items = [value] if isinstance(value, Message | str | bytes) else value
-        if field.type == field.TYPE_STRING and not all(isinstance(item, str) for item in items):
-            return False
-        if field.type == field.TYPE_MESSAGE and not all(map(_names_are_text, items)):
-            return False
-    return True
-
-
-def _count_nodes(model: ModelProto) -> None:
-    """With functions expanded, since a few that call each other twice make a graph of any size."""
-    bodies = {(function.domain, function.name): function.node for function in model.functions}
-    pending, count = list(model.graph.node), 0
-    while pending:
-        node, count = pending.pop(), count + 1
-        pending += [*bodies.get((node.domain, node.op_type), ()), *(n for g in _subgraphs(node) for n in g.node)]
-        if count + len(pending) > MAX_NODES:
-            raise BadCandidate("export.too_large", f"the graph has more than {MAX_NODES:,} nodes")
-
-
-def _vet(model: ModelProto) -> None:
-    for tensor in tensors(model):
-        if tensor.data_type in FLOATS:
-            try:
-                values = numpy_helper.to_array(tensor)
-            except (ValueError, TypeError, OverflowError) as error:
-                raise invalid(error) from None
-            if np.isnan(values).any() and (values.size > 1 or values.ndim):
-                raise BadCandidate("export.nan_weights", f"the weights {tensor.name!r} hold NaN; training diverged")
-    for graph in graphs(model.graph):
-        known = constants(graph)
-        for node in graph.node:
-            if node.domain not in _DOMAINS:
-                raise BadCandidate(
-                    "export.custom_operator",
-                    f"{node.op_type} is from the domain {node.domain!r}, and controllers run only standard operators; "
-                    "submit the file as it was before any runtime optimised it",
-                )
-            if node.op_type in _RANDOM or _is_training(node, known):
-                raise BadCandidate(
-                    "export.not_repeatable",
-                    f"the model is not repeatable: its {node.op_type} is random or in training mode; export it in eval "
-                    "mode, and give the mean of a distribution, not a sample",
-                )
-
-
-def _is_training(node: NodeProto, known: dict[str, TensorProto]) -> bool:
-    if node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]:
-        mode = known.get(node.input[2])
-        return mode is None or any(mode.raw_data) or any(mode.int32_data)
-    return any(attribute.name == "training_mode" and attribute.i for attribute in node.attribute)
-
-
-def _embed_external_data(model: ModelProto, path: Path) -> bool:
-    stored: dict[Path, list[tuple[int, int, bool]]] = {}
-    room = MAX_MODEL_BYTES
-    for tensor in (tensor for tensor in tensors(model) if tensor.data_location == TensorProto.EXTERNAL):
-        fields = {entry.key: str(entry.value) for entry in tensor.external_data}
-        location = fields.get("location", "")
-        file = path.parent / location
-        strange = "\0" in location or len(location) > 200 or ".." in PurePosixPath(location).parts
-        if strange or not file.resolve().is_relative_to(path.parent.resolve()):
-            raise BadCandidate(
-                "export.external_data",
-                f"{path.name} keeps weights at {location[:200]!r}, outside its folder; that file was not read",
-            )
-        if not file.is_file():
-            raise Incomplete("export.missing_file", f"{path.name} keeps its weights in {location!r}, which is missing")
-        size = file.stat().st_size
-        if not all(fields.get(key, "0").isdecimal() and len(fields.get(key, "")) < 20 for key in ("offset", "length")):
-            raise BadCandidate("export.external_data", f"{path.name} gives a bad offset or length in {location!r}")
-        start = int(fields.get("offset", 0))
-        length = int(fields.get("length", max(size - start, 0)))
-        if start + length > size:
-            raise cut_short(file, f"it has {size} of at least {start + length} bytes")
-        if (room := room - length) < 0 or size > MAX_MODEL_BYTES:
-            raise BadCandidate("export.too_large", f"the weights of {path.name} take more than 1 GiB")
-        tensor.raw_data = np.fromfile(file, np.uint8, length, offset=start).tobytes()
-        tensor.ClearField("external_data")
-        tensor.ClearField("data_location")
-        stored.setdefault(file, []).append((start, start + length, len(tensor.dims) > 1))
-    for file, spans in stored.items():
-        refuse_unwritten_tail(file, spans)
-    return bool(stored)

@@ -16,7 +16,7 @@ from interlock.artifacts.confine.job import Job, Warmth
 from interlock.artifacts.errors import BadCandidate, Incomplete
 from interlock.artifacts.export.form import Original
 from interlock.artifacts.export.formats import Format
-from interlock.artifacts.export.graph import read_onnx
+from interlock.artifacts.export.vetting import read_onnx
 from interlock.artifacts.export.wiring import Array, Tensors
 from interlock.artifacts.slot import Slot
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto
 
 from interlock.artifacts.errors import BadCandidate
-from interlock.artifacts.export.graph import numeric, ports_of
+from interlock.artifacts.export.runtime import numeric, ports_of
 from interlock.artifacts.export.wiring import Array, Tensors
 
 

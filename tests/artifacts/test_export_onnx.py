@@ -26,6 +26,14 @@ def test_a_file_in_the_controllers_form_ships_byte_for_byte(bench):
     assert "reference evaluator" in bench.gate("parity", export).note
 
 
+def test_a_lone_file_that_the_two_runtimes_read_differently_only_outside_the_regime_fails_parity(bench):
+    body = "t = Tanh(x) s = Mul(t, huge) n = Sin(s) far = Sub(x, edge) out = Relu(far) m = Mul(n, out) y = MatMul(m, w)"
+    export = bench.export(bench.candidate({"m.onnx": graph(body, huge=1e7, edge=2.0, w=W)}))
+    checks = {check.code: check for check in bench.gate("parity", export).checks}
+    assert checks["parity.typical"].passed and not checks["parity.range"].passed
+    assert "ill-conditioned" in checks["parity.range"].message
+
+
 def test_a_tensor_per_quantity_an_unused_import_an_old_opset_and_a_flat_output(bench):
     body = "V = MatMul(x, second) u = MatMul(x, first)"
     model = graph(

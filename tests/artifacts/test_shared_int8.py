@@ -3,7 +3,7 @@ import onnx
 import pytest
 from prover_graphs import graph
 
-from interlock.artifacts.export.graph import read_onnx
+from interlock.artifacts.export.vetting import read_onnx
 from interlock.controller.runner import open_session
 
 
