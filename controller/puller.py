@@ -148,6 +148,12 @@ class Puller:
     def _choose(self, installed: Installed, offer: Offer | None) -> Installed:
         """The first model that passes: the canary, the release's own, then those that ran here before."""
         release = offer.release if offer else installed.release
+        for entry in self._offered(release):
+            if installed.has_seen_withdrawn(entry):
+                raise Refused(
+                    f"release {release.serial} offers {entry.name} ({entry.id}), which release "
+                    f"{installed.release.serial} withdrew; the daemon's state is an older copy, so roll it back again"
+                )
         lineage = installed.lineage(release)
         offered = [entry for entry in self._offered(release) if entry.identity not in installed.held]
         problem = ""

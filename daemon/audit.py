@@ -4,6 +4,7 @@ Whoever can write the state folder can rewrite the whole chain, but cannot sign 
 the ledger, and so pins every record before it.
 """
 
+import contextlib
 import json
 import os
 import sqlite3
@@ -11,15 +12,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from interlock.artifacts.errors import BadEnvironment, Refused
+from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.keys import load_keys
 from interlock.artifacts.releases import published_release, published_roots
 from interlock.controller.release import Release
-from interlock.daemon import projection
+from interlock.daemon import chain
 from interlock.daemon.holdings import holdings
-from interlock.daemon.ledger import migrate
+from interlock.daemon.ledger import empty_ledger
 from interlock.daemon.reader import Reader
-from interlock.daemon.records import GENESIS
 from interlock.daemon.state import StateFolder
 
 
@@ -64,27 +64,11 @@ def _releases(state: StateFolder, keys_folder: Path, unchecked: list[str]) -> di
 
 
 def _chain(reader: Reader) -> Iterator[str]:
-    derived = sqlite3.connect(":memory:", isolation_level=None)
-    derived.row_factory = sqlite3.Row
-    migrate(derived, 0)
-    seq, previous = 0, GENESIS
-    for record in reader.records():
-        if record.seq != seq + 1:
-            yield f"records {seq + 1} to {record.seq - 1} were removed"
-            return
-        if record.hash != record.link(previous):
-            yield f"record {record.seq} was edited: its hash does not match"
-            return
-        try:
-            projection.apply(derived, record)
-        except (Refused, LookupError, TypeError, ValueError, sqlite3.Error) as error:
-            yield f"record {record.seq} cannot follow the records before it: {error}"
-            return
-        seq, previous = record.seq, record.hash
-    for table in projection.TABLES:
-        stored, expected = (set(map(tuple, db.execute(f"SELECT * FROM {table}"))) for db in (reader.db, derived))
-        if differing := stored ^ expected:
-            yield f"the table of {table} does not follow from the records, at {min(str(row[0]) for row in differing)}"
+    try:
+        with contextlib.closing(empty_ledger()) as empty:
+            yield from chain.differences(reader.db, empty)
+    except chain.BrokenChain as error:
+        yield str(error)
 
 
 def _against_release(reader: Reader, slot: str, release: Release | None) -> Iterator[str]:
@@ -104,8 +88,11 @@ def _files(reader: Reader, state: StateFolder, problems: list[str], unchecked: l
         if not os.access(store.folder.parent, os.X_OK):
             unchecked.append(f"{len(names)} sealed tables, which only the service's own user may read")
             continue
+        store.require_known_format()
         count += len(names)
         problems += [
-            f"{what}, {digest[:12]}, {problem}" for digest, what in names.items() if (problem := store.problem(digest))
+            f"{what}, {digest[:12]}, {problem}; copy {store.path(digest).relative_to(state.root)} from a backup"
+            for digest, what in names.items()
+            if (problem := store.problem(digest))
         ]
     return count

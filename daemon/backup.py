@@ -14,7 +14,7 @@ from pathlib import Path
 from interlock.artifacts.errors import BadConfig, BadEnvironment
 from interlock.controller.durable import PARTIAL_PREFIX, sync_folder
 from interlock.daemon.audit import audit
-from interlock.daemon.ledger import Ledger
+from interlock.daemon.ledger import DAEMON, Ledger
 from interlock.daemon.reader import Reader
 from interlock.daemon.state import StateFolder
 
@@ -29,6 +29,7 @@ def back_up(state: StateFolder, target: Path) -> int:
     target.mkdir(mode=0o700, parents=True, exist_ok=True)
     target.chmod(0o700)
     _copy(state, copy)
+    _hold(copy, "the state is a backup", DAEMON)  # in case it is ever moved into place by hand
     _finish(copy)
     return _verified(copy, f"{target} was written, but")
 
@@ -42,16 +43,23 @@ def restore(source: Path, state: StateFolder, actor: str) -> list[str]:
     _require_empty(state.root)
     state.create()
     _copy(backup, state)
-    with contextlib.closing(Ledger(state.root / _UNFINISHED, time.time)) as ledger:
-        slots = [slot.name for slot in ledger.slots()]
-        for slot in slots:
-            ledger.append("held", slot, {"reason": "the state was restored from a backup"}, actor=actor)
+    slots = _hold(state, "the state was restored from a backup", actor)
     _finish(state)
     return slots
 
 
+def _hold(state: StateFolder, reason: str, actor: str) -> list[str]:
+    with contextlib.closing(Ledger(state.root / _UNFINISHED, time.time)) as ledger:
+        slots = [slot.name for slot in ledger.slots()]
+        for slot in slots:
+            ledger.append("held", slot, {"reason": reason}, actor=actor)
+    return slots
+
+
 def _require_empty(folder: Path) -> None:
-    if folder.exists() and any(not entry.is_symlink() for entry in folder.iterdir()):
+    """An installation leaves a link to the keys and an empty `releases`."""
+    entries = [entry for entry in folder.glob("*") if not entry.is_symlink()]
+    if any(entry.name != "releases" or any(entry.iterdir()) for entry in entries):
         raise BadConfig(f"{folder} is not empty; move what it holds out of the way first")
 
 

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import fcntl
 import json
+import logging
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -18,12 +19,15 @@ from typing import Any
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.controller.durable import sync_folder
-from interlock.daemon import projection
+from interlock.daemon import chain, projection
 from interlock.daemon.lifecycle import Move, after
 from interlock.daemon.reader import Reader, require_known_format, storable
 from interlock.daemon.records import FORMAT_VERSION, Candidate, Record
 
+log = logging.getLogger("interlock")
+
 DAEMON = "interlock"
+FROM_A_BACKUP = "move the state folder aside, and run `interlock restore` on the last backup"
 
 
 def migrate(db: sqlite3.Connection, version: int) -> None:
@@ -33,6 +37,13 @@ def migrate(db: sqlite3.Connection, version: int) -> None:
         db.executescript(f"BEGIN; {script}; PRAGMA user_version = {step}; COMMIT;")
 
 
+def empty_ledger() -> sqlite3.Connection:
+    db = sqlite3.connect(":memory:", isolation_level=None)
+    db.row_factory = sqlite3.Row
+    migrate(db, 0)
+    return db
+
+
 class Ledger(Reader):
     """`listeners` hear of each record after it is committed."""
 
@@ -40,6 +51,7 @@ class Ledger(Reader):
         self.clock = clock
         self.listeners: list[Callable[[Record], None]] = []
         self._uncommitted: list[Record] = []
+        self._trusted_version: int | None = None
         self._lock = _lock(path.parent)
         try:
             if path.with_name(f"{path.name}-wal").exists():
@@ -50,8 +62,12 @@ class Ledger(Reader):
             migrate(self.db, version)
             self.head()  # makes the log's file, whose name SQLite syncs without heeding an error
             sync_folder(path.parent)
-        except BaseException:
+            with self.transaction():  # undoes what was edited while the daemon was down
+                pass
+        except BaseException as error:
             os.close(self._lock)
+            if type(error) is sqlite3.DatabaseError:  # its subclasses are faults of the disk, or ours
+                raise BadEnvironment(f"{path} is damaged ({error}); {FROM_A_BACKUP}") from None
             raise
 
     def close(self) -> None:
@@ -69,6 +85,13 @@ class Ledger(Reader):
             return
         self.db.execute("BEGIN IMMEDIATE")
         try:
+            # SQLite changes this number when any other connection commits.
+            version = self.db.execute("PRAGMA data_version").fetchone()[0]
+            if version != self._trusted_version:
+                self._undo_edits()
+                self.db.execute("COMMIT")
+                self._trusted_version = version
+                self.db.execute("BEGIN IMMEDIATE")
             yield
             self.db.execute("COMMIT")
         finally:
@@ -77,6 +100,19 @@ class Ledger(Reader):
         for record in committed:
             for listener in self.listeners:
                 listener(record)
+
+    def _undo_edits(self) -> None:
+        """The records are the truth. Tables that differ from them are derived again, and broken records stop all."""
+        try:
+            with contextlib.closing(empty_ledger()) as empty:
+                difference = next(chain.differences_in_play(self.db, empty), None)
+            if difference:
+                for table in projection.TABLES:
+                    self.db.execute(f"DELETE FROM {table}")
+                chain.derive(self.db, self.db)
+                log.warning("site: the ledger was edited, and the edit is undone: %s", difference)
+        except chain.BrokenChain as error:
+            raise BadEnvironment(f"the ledger cannot be trusted, as {error}; {FROM_A_BACKUP}") from None
 
     def append(self, kind: str, slot: str, body: dict[str, Any], candidate: str = "", actor: str = DAEMON) -> Record:
         text = storable(json.dumps(body, sort_keys=True, allow_nan=False, ensure_ascii=False))

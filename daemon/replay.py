@@ -27,6 +27,8 @@ def replay(
     site: Site, reader: Reader, candidate: Candidate, scratch: Path, progress: Callable[[str], None]
 ) -> dict[str, Any]:
     state, recorded = StateFolder(site.state), candidate.verdict
+    if candidate.tree is None and reader.freed_at(candidate.id):
+        raise Refused(f"retention has freed the files of {candidate.id}; offer it again, and then replay it")
     if recorded is None or not recorded.get("job") or candidate.tree is None:
         raise Refused(f"{candidate.id} has no verdict that rests on stored files")
     if not os.access(state.sealed.folder, os.R_OK):
@@ -67,7 +69,9 @@ def _differences(path: str, before: Any, after: Any) -> Iterator[str]:
         for key in sorted(before.keys() | after.keys()):
             if key != "message" and not key.endswith("seconds"):
                 yield from _differences(f"{path}.{key}", before.get(key), after.get(key))
-    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+    elif isinstance(before, list) and isinstance(after, list) and len(before) != len(after):
+        yield f"{path} had {len(before)} entries, and now has {len(after)}"
+    elif isinstance(before, list) and isinstance(after, list):
         for index, (old, new) in enumerate(zip(before, after, strict=True)):
             label = old.get("code", index) if isinstance(old, dict) else index
             yield from _differences(f"{path}[{label}]", old, new)

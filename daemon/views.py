@@ -115,7 +115,8 @@ def describe(record: Record) -> str:
             return f"policy {body['policy'][:12]} and data {body['data'][:12]} are in force"
         case "release":
             canary = f", and {body['canary']} on canaries" if body["canary"] else ""
-            return f"release {body['serial']}: {body['model'] or 'no model'}{canary}"
+            damaged = "".join(f", but the {role} cannot be read and is left out" for role in body["unreadable"])
+            return f"release {body['serial']}: {body['model'] or 'no model'}{canary}{damaged}"
         case "enrolled" | "revoked":
             return f"{record.kind} {body['name']}"
         case _:

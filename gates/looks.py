@@ -1,13 +1,15 @@
 """A model's predictions on the holdout: computed once, stored, and read back a chunk at a time.
 
-The file is named for the model, the holdout's rows and their order. It holds no input and no label.
+The file is named for the model, the holdout's rows and their order. It holds no input and no label, and ends with a
+digest of its name and content, so one that was damaged or swapped is computed again.
 """
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,7 +29,7 @@ def look(folder: Path, model: "Model", table: Table) -> Iterator[Prediction]:
     """One prediction for each of `table.chunks()`."""
     path = folder / f"{model.identity}.{table.digest}.{table.arrangement}.npy"
     try:
-        if not _is_whole(path, len(table)):
+        if not _is_whole(path):
             _store(path, model, table)
         with path.open("rb") as file:
             record = _header(file)[1]
@@ -85,13 +87,14 @@ def _same_alone(model: "Model", x: Floats) -> Prediction:
 def _store(path: Path, model: "Model", table: Table) -> None:
     make_folder(path.parent)
     with partial_path(path.parent) as partial:
-        with partial.open("xb") as file:
+        with partial.open("x+b") as file:
             for prediction in predictions(model, table):
                 record = np.dtype([(role, "<f4", part.shape[1:]) for role, part in prediction.tensors.items()])
                 if not file.tell():
                     header = {"descr": record.descr, "fortran_order": False, "shape": (len(table),)}
                     np.lib.format.write_array_header_1_0(file, header)
                 file.write(np.hstack(list(prediction.tensors.values()), dtype="<f4").data)
+            file.write(_digest(path.name, file, file.tell()))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -104,8 +107,15 @@ def _header(file: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     return shape, record
 
 
-def _is_whole(path: Path, rows: int) -> bool:
-    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
-        shape, record = _header(file)
-        return shape == (rows,) and path.stat().st_size == file.tell() + rows * record.itemsize
+def _digest(name: str, file: IO[bytes], length: int) -> bytes:
+    digest = hashlib.sha256(name.encode())
+    file.seek(0)
+    for start in range(0, length, 1 << 20):
+        digest.update(file.read(min(1 << 20, length - start)))
+    return digest.digest()
+
+
+def _is_whole(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return _digest(path.name, file, path.stat().st_size - hashlib.sha256().digest_size) == file.read()
     return False

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from interlock.artifacts.errors import BadConfig
 from interlock.daemon.commands import REFUSED, CandidateId, Config, Json, app
 from interlock.daemon.terminal import Progress, inert, print_json
 
@@ -58,7 +59,11 @@ def backup(folder: Annotated[Path, typer.Argument(help="A new or empty folder.")
     from interlock.daemon.site import load_site
     from interlock.daemon.state import StateFolder
 
-    records = back_up(StateFolder(load_site(config).state), folder)
+    site = load_site(config)
+    for name, place in (("inbox", site.inbox), ("state folder", site.state)):
+        if folder.resolve().is_relative_to(place.resolve()):
+            raise BadConfig(f"{folder} is in the {name}; a backup holds the holdouts, and needs a place of its own")
+    records = back_up(StateFolder(site.state), folder)
     typer.echo(f"{folder} holds {records} records, and passes its audit")
 
 

@@ -166,6 +166,10 @@ def test_predictions_are_stored_and_reused_but_not_for_other_rows(tmp_path):
     candidate.session = session
     stored.write_bytes(stored.read_bytes()[:-8])
     assert run("accuracy", slot, candidate).evidence == first.evidence
+    run("accuracy", slot, regressor("0.1"))
+    (other,) = set(stored.parent.glob("*.npy")) - {stored}
+    other.replace(stored)
+    assert run("accuracy", slot, candidate).evidence == first.evidence
     turned = make_slot(tmp_path, holdout={name: cells[::-1] for name, cells in plant(3000, 2).items()})
     assert run("accuracy", turned, candidate, looks).evidence["score"] == pytest.approx(first.evidence["score"])
     assert looks[0] == looks[1]
