@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import shlex
 import shutil
 import socket
 import sqlite3
@@ -17,12 +18,14 @@ from typing import Literal
 from interlock.artifacts.confine.client import confinement_problem, run
 from interlock.artifacts.confine.job import Job, Warmth
 from interlock.artifacts.dataset import Dataset
-from interlock.artifacts.errors import BadCandidate, InterlockError
+from interlock.artifacts.errors import BadCandidate, BadEnvironment, InterlockError
 from interlock.artifacts.keys import ROOT_KEY_FILE, SIGNING_FILE, keys_folder, load_keys
 from interlock.artifacts.releases import Repository
+from interlock.daemon.chain import BrokenChain, differences_in_play
 from interlock.daemon.client import daemon_runs
 from interlock.daemon.configuration import load_slots
 from interlock.daemon.installation import STATE
+from interlock.daemon.ledger import FROM_A_BACKUP, empty_ledger
 from interlock.daemon.permissions import Account, others_who_may
 from interlock.daemon.reader import Reader
 from interlock.daemon.site import Site, load_site
@@ -71,7 +74,7 @@ def examine(config: Path | None, now: float) -> Iterator[Finding]:
     doctor = _Doctor(site, now)
     topics: list[Callable[[], Iterator[Said]]] = [
         *(doctor.config, doctor.data, doctor.permissions, doctor.confinement),
-        *(doctor.keys, doctor.clock, doctor.disk, doctor.daemon),
+        *(doctor.keys, doctor.ledger, doctor.clock, doctor.disk, doctor.daemon),
     ]
     for topic in topics:
         try:
@@ -126,6 +129,9 @@ class _Doctor:
                 yield "ok", f"{slot.name}: {', '.join(sizes) or 'it has no tables'}", ""
 
     def permissions(self) -> Iterator[Said]:
+        if not self.slots:
+            yield "warn", "not checked: the slots could not be read", "mend the config first"
+            return
         found = list(self._permissions())
         yield from found or [
             ("ok", f"the service ({self.service.name}) has what it needs, and its secrets are closed", "")
@@ -138,11 +144,15 @@ class _Doctor:
         slot_folders = [folder for slot in self.slots if (folder := site.inbox / slot.name).exists()]
         for folder in (_existing(site.state), _existing(site.inbox), *slot_folders):
             if not service.may(folder, os.W_OK):
-                yield "fail", f"{service.name} cannot write in {folder}", f"chown {service.name} {folder}"
+                yield "fail", f"{service.name} cannot write in {folder}", f"chown {service.name} {_typed(folder)}"
+        if self.state.ledger.exists() and not service.may(self.state.ledger, os.W_OK):  # as after a restore by root
+            mend = f"chown -R {service.name} {_typed(site.state)}"
+            yield "fail", f"{service.name} cannot write {self.state.ledger}", mend
         secrets = ([site.webhook.secret] if site.webhook else []) + ([site.tls.key] if site.tls else [])
         for path in (*site.slot_files(), *(path for slot in self.slots for path in _tables(slot)), *secrets):
             if path.exists() and not service.may(path, os.R_OK):
-                yield "fail", f"{service.name} cannot read {path}", f"chgrp {service.group} {path}; chmod g+r {path}"
+                mend = f"chgrp {service.group} {_typed(path)}; chmod g+r {_typed(path)}"
+                yield "fail", f"{service.name} cannot read {path}", mend
         for slot in self.slots:
             holdout = slot.data.holdout
             if holdout and holdout.resolve().is_relative_to(site.inbox.resolve()):
@@ -159,7 +169,7 @@ class _Doctor:
                 yield "fail", f"{who} can read {path}", _close(path, service)
         for path in (*site.slot_files(), site.state):
             if path.exists() and (who := others_who_may(path, os.W_OK, site.inbox, service)):
-                yield "fail", f"{who} can change {path}, and so what passes", f"chmod go-w {path}"
+                yield "fail", f"{who} can change {path}, and so what passes", f"chmod go-w {_typed(path)}"
 
     def confinement(self) -> Iterator[Said]:
         mend = "until then only ONNX files without a recipe can be judged"
@@ -186,7 +196,7 @@ class _Doctor:
         keys = load_keys(self.keys_folder)
         expires = keys.root.expires.timestamp()
         level: Level = "fail" if expires < self.now else "warn" if expires < self.now + ROOT_NOTICE else "ok"
-        mend = "" if level == "ok" else "interlock rotate-keys"
+        mend = "" if level == "ok" else "interlock rotate-keys --root-key FILE, and restart the daemon"
         yield level, f"root version {keys.root.version} is valid until {when(expires)}", mend
         for slot in self.slots:
             if (self.state.releases / slot.name).exists():
@@ -195,11 +205,28 @@ class _Doctor:
                     what = f"expired at {when(until)}" if until else "is damaged, or not signed with these keys"
                     yield "fail", f"{slot.name}: the release {what}", "start or reload the daemon, which signs it again"
 
+    def ledger(self) -> Iterator[Said]:
+        if not self.state.ledger.exists():
+            yield "ok", "there is none yet; the first run makes it", ""
+            return
+        self.state.store.require_known_format()
+        try:
+            with contextlib.closing(self._reader()) as reader, contextlib.closing(empty_ledger()) as empty:
+                reader.db.execute("BEGIN")
+                edited = next(differences_in_play(reader.db, empty), None)
+        except (BrokenChain, BadEnvironment, sqlite3.DatabaseError) as error:
+            yield "fail", str(error), f"if `interlock audit` too finds it damaged, {FROM_A_BACKUP}"
+            return
+        if edited:
+            yield "fail", edited, "start the daemon, which undoes the edit, and then run `interlock audit`"
+        else:
+            yield "ok", "what is in play follows from its records; `interlock audit` checks the rest", ""
+
     def clock(self) -> Iterator[Said]:
         latest = Path(__file__).stat().st_mtime
-        if self.state.ledger.exists():
-            with contextlib.closing(self._reader()) as reader:
-                latest = max([latest, *(record.at for record in reader.records(after=reader.head()[0] - 1))])
+        unreadable = (FileNotFoundError, BadEnvironment, sqlite3.Error, ValueError)  # the ledger's own topic tells
+        with contextlib.suppress(*unreadable), contextlib.closing(self._reader()) as reader:
+            latest = max([latest, *(record.at for record in reader.records(after=reader.head()[0] - 1))])
         if self.now < latest - 60:
             message = f"it is {when(self.now)} here, and Interlock was installed or last wrote at {when(latest)}"
             yield "fail", message, "set the clock; releases expire by it"
@@ -256,7 +283,12 @@ def _too_thin(slot: SlotPolicy, dataset: Dataset) -> list[str]:
 
 
 def _close(path: Path, service: Account) -> str:
-    return f"chgrp {service.group} {path}; chmod o-rwx {path}"
+    return f"chgrp {service.group} {_typed(path)}; chmod o-rwx {_typed(path)}"
+
+
+def _typed(path: Path) -> str:
+    """As it can be pasted into a shell."""
+    return shlex.quote(str(path.resolve()))
 
 
 def _file_system(path: Path) -> str:

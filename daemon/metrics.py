@@ -61,7 +61,7 @@ def _counter(name: str, labels: str, text: str, rows: Iterable[Row]) -> Metric:
     return _filled(CounterMetricFamily(f"interlock_{name}", text, labels=labels.split()), rows)
 
 
-def _standing(report: dict[str, Any] | None, slot: SlotState, now: float) -> str:
+def standing(report: dict[str, Any] | None, slot: SlotState, now: float) -> str:
     if report is None or now - report["at"] > max(SILENT_AFTER, 3 * (report["poll"] or 0)):
         return "silent"
     return "held" if report["held"] else "current" if follows(report, slot) else "behind"
@@ -161,7 +161,7 @@ class _Daemon(Collector):
         fleet, tallies = self.notes.get("fleet"), self.tallies
         tallies.read_fleet(reasons)
         reports = [(slot, fleet.get((slot.name, name))) for slot in slots for name in self.ledger.enrolled(slot.name)]
-        standings = Counter((slot.name, _standing(report, slot, now)) for slot, report in reports)
+        standings = Counter((slot.name, standing(report, slot, now)) for slot, report in reports)
         rows = ((slot, each, standings[slot, each]) for slot in reasons for each in STANDINGS)
         yield _gauge(
             "controllers", "slot release", "Enrolled controllers, by how they stand to the last release.", rows

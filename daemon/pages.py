@@ -10,6 +10,7 @@ from starlette.responses import HTMLResponse, Response
 from interlock.artifacts.errors import BadEnvironment
 from interlock.daemon.html import CONTENT_POLICY, render
 from interlock.daemon.lifecycle import State
+from interlock.daemon.metrics import standing
 from interlock.daemon.service import Service
 from interlock.daemon.views import describe, slot_view
 from interlock.daemon.workers import WorkerLost
@@ -57,7 +58,13 @@ class Pages:
         counts, recent = ledger.counts(), ledger.recent([name], most)
         for row in recent:
             row["reason"] = progress.get((name, row["id"]), {"step": row["reason"]})["step"]
-        view = slot_view(ledger, ledger.slot(name))
+        view = slot_view(ledger, state := ledger.slot(name))
+        for each in view["controllers"]:
+            each["standing"] = standing(each if "at" in each else None, state, self.service.registry.clock())
+        release = state.release or {}
+        view["unpublished"] = (
+            state.held or release.get("model") != state.live or "model" in release.get("unreadable", ())
+        )
         return view | {"counts": {state: counts.get((name, state), 0) for state in State}, "recent": recent}
 
     def _alerts(self) -> list[dict[str, Any]]:

@@ -60,14 +60,14 @@ def _panels(title: str, items: Sequence[Any], height: float = 2.6) -> tuple[Figu
     rows = -(-len(shown) // columns)
     figure = Figure((min(9.6, 3.6 + 2.6 * columns), 0.7 + height * rows), layout="constrained")
     figure.suptitle(
-        title + (f" (the first {len(shown)} of {len(items)})" if len(shown) < len(items) else ""), weight="bold"
+        title + (f" ({len(shown)} of {len(items)}, failures first)" if len(shown) < len(items) else ""), weight="bold"
     )
     return figure, [(figure.add_subplot(rows, columns, index + 1), item) for index, item in enumerate(shown)]
 
 
 def _rows(title: str, labels: Sequence[str]) -> tuple[Figure, Axes]:
     """One row per label, from the top."""
-    title += f" (the first {MOST_ROWS} of {len(labels)})" if len(labels) > MOST_ROWS else ""
+    title += f" ({MOST_ROWS} of {len(labels)}, failures first)" if len(labels) > MOST_ROWS else ""
     labels = labels[:MOST_ROWS]
     figure, ((axes, _),) = _panels(title, [None], 0.7 + 0.32 * len(labels))
     figure.set_figwidth(8)
@@ -84,8 +84,14 @@ def _column(points: Sequence[dict[str, Any]], key: str) -> Any:
     return np.array([point.get(key) for point in points], dtype=float)
 
 
+def _failed_first(gate: Gate, parts: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A picture has room for a few outputs or variables, and must not leave out the one that failed."""
+    failed = {check["subject"] for check in gate["checks"] if not check["passed"]}
+    return sorted(parts, key=lambda part: part["name"] not in failed)
+
+
 def _accuracy(gate: Gate) -> Iterator[Figure]:
-    if outputs := gate["evidence"].get("outputs"):
+    if outputs := _failed_first(gate, gate["evidence"].get("outputs", ())):
         figure, panels = _panels("Error on the holdout, with its confidence bounds", outputs, 1.7)
         for axes, output in panels:
             models = {"candidate": output, **output["baselines"]}
@@ -101,7 +107,7 @@ def _accuracy(gate: Gate) -> Iterator[Figure]:
 
 
 def _calibration(gate: Gate) -> Iterator[Figure]:
-    if outputs := gate["evidence"].get("outputs"):
+    if outputs := _failed_first(gate, gate["evidence"].get("outputs", ())):
         figure, panels = _panels("Reliability: what the model promised, and what happened", outputs)
         tolerance = gate["evidence"]["tolerance"]
         for axes, output in panels:
@@ -155,7 +161,8 @@ def _reach(axes: Axes, ends: list[dict[str, Any]]) -> None:
 def _against_limits(title: str, scale: str) -> Callable[[Gate], Iterator[Figure]]:
     def draw(gate: Gate) -> Iterator[Figure]:
         if checks := [check for check in gate["checks"] if check["limit"] and check["observed"] is not None]:
-            labels = [f"{check['code'].partition('.')[2]} {check['subject']}".strip() for check in checks]
+            checks.sort(key=lambda check: check["passed"])
+            labels = [f"{check['code'].partition('.')[2]}: {check['subject']}".removesuffix(": ") for check in checks]
             figure, axes = _rows(title, labels)
             observed, limit = (_column(checks[:MOST_ROWS], key) for key in ("observed", "limit"))
             floor = limit.min() / 1e4
@@ -188,32 +195,44 @@ def _abstention(gate: Gate) -> Iterator[Figure]:
 
 
 def _generalisation(gate: Gate) -> Iterator[Figure]:
-    if variables := gate["evidence"].get("variables"):
-        figure, panels = _panels("Error of the first output, by band of each variable", variables)
+    if variables := _failed_first(gate, gate["evidence"].get("variables", ())):
+        outputs = gate["evidence"]["outputs"]
+        limits = _column(outputs, "limit")
+        figure, panels = _panels("Error by band of each variable, of the output that is nearest its limit", variables)
         for axes, variable in panels:
             if variable["trained"]:
                 axes.axvspan(*variable["trained"], color=GREEN, alpha=0.13, label="trained range")
+            bounds = np.array([band["bound"] for band in variable["bands"] if band.get("error")], dtype=float)
+            with np.errstate(all="ignore"):
+                worst = int((bounds / limits).max(axis=0).argmax()) if len(bounds) else 0
             for key, colour, label in (("bands", BLUE, "in the regime"), ("outside_regime", GREY, "outside it")):
                 if bands := [band for band in variable[key] if band.get("error")]:
-                    errors = np.array([band["error"][0] for band in bands], dtype=float)
+                    errors = np.array([band["error"][worst] for band in bands], dtype=float)
                     axes.hlines(errors, _column(bands, "low"), _column(bands, "high"), colour, linewidth=3, label=label)
-            axes.set(xlabel=_label(variable["name"]), ylim=(0, None))
+            axes.axhline(limits[worst], color=RED, label="limit")
+            axes.set(title=_label(outputs[worst]["name"]), xlabel=_label(variable["name"]))
+            axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
+            axes.locator_params("x", nbins=5)
         yield figure
 
 
 def _rollout(gate: Gate) -> Iterator[Figure]:
     if actors := gate["evidence"].get("actors"):
-        figure, ((axes, _),) = _panels("The step of the first failure in each episode; the top is none", [None])
+        figure, ((axes, _),) = _panels("The step of the first failure in each episode", [None])
+        never = gate["evidence"]["horizon"] + 1
         for (role, actor), marker in zip(actors.items(), "o" + "x+1234" * len(actors), strict=False):
-            axes.plot(actor["episodes"]["first_failure"], marker, markersize=5, label=_label(role))
-        axes.set(xlabel="episode", ylabel="step", ylim=(0, None))
+            label = _label(f"{role}: {actor['successes']} succeed")
+            axes.plot(actor["episodes"]["first_failure"], marker, markersize=5, label=label)
+        axes.axhline(never, color=GREEN, linewidth=0.8, zorder=1, label="lasted to the end")
+        axes.set(xlabel="episode", ylabel="step", ylim=(0, 1.06 * never))
         yield figure
 
 
 def _over_time(gate: Gate) -> Iterator[Figure]:
     if not (history := [point for point in gate["evidence"].get("history", ()) if point["samples"]]):
         return
-    names = list(history[-1]["error"] or ())[:2]
+    errors = _failed_first(gate, [{"name": name} for name in history[-1]["error"] or ()])
+    names = [each["name"] for each in errors[:2]]
     figure, panels = _panels("Live traffic, as it came in", [*names, None], 2.2)
     samples = _column(history, "samples")
     for axes, name in panels:
@@ -234,7 +253,7 @@ _DRAWINGS: dict[str, Callable[[Gate], Iterator[Figure]]] = {
     "accuracy": _accuracy,
     "calibration": _calibration,
     "envelope": _envelope,
-    "parity": _against_limits("Differences from the offline model", "share of the output's magnitude"),
+    "parity": _against_limits("Differences between the edge file and its reference", "share of the output's magnitude"),
     "abstention": _abstention,
     "reproducibility": _against_limits("Differences from the rebuilt models", "share of the output's deviation"),
     "latency": _against_limits("Time for one row", "seconds"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from interlock.daemon.html import render
+from interlock.daemon.lifecycle import State
 from interlock.daemon.manifest import thaw
 from interlock.daemon.pictures import pictures_of
 from interlock.daemon.reader import Reader
@@ -31,13 +32,16 @@ def report_by_id(root: Path, identity: str) -> str:
 def report(reader: Reader, state: StateFolder, candidate: Candidate) -> str:
     view, verdict = candidate_view(reader, state.store, candidate), candidate.verdict or {}
     gates = [*view["gates"], *view["trials"]]
+    failed = candidate.state is State.QUARANTINE or any(
+        each["status"] == "fail" for each in (*gates, *filter(None, [view["proof"]]))
+    )
     records = list(reader.records(candidate=candidate.id))
     return render(
         "report.html",
         view=view,
         now=time.time(),
         head=reader.head(),
-        status=verdict.get("status", "blocked"),
+        status="fail" if failed else verdict.get("status", "blocked"),
         summary=verdict.get("summary", "not judged yet"),
         slot=thaw(verdict["manifest"], state).slot if verdict.get("manifest") else None,
         limits=[
@@ -55,15 +59,21 @@ def _limits(view: dict[str, Any]) -> Iterator[tuple[str, str]]:
     evidence = {name: gate["evidence"] for name, gate in gates.items()}
     waived = [gate for gate in gates.values() if gate["status"] == "waived"]
     yield "Waivers", "; ".join(f"{gate['name']} was not run: {gate['note']}" for gate in waived) or "None."
-    yield "Envelope", _ENVELOPE.get(evidence.get("envelope", {}).get("outcome"), "Not established.")
+    envelope = _ENVELOPE.get(evidence.get("envelope", {}).get("outcome"), "Not established.")
+    if view["proof"] and view["proof"]["status"] != "pass":
+        envelope += " That was for the limits below. It is not proved under the slot's later ones."
+    yield "Envelope", envelope
     rows = evidence.get("accuracy", {}).get("rows")
     yield "Holdout", f"{rows:,} rows inside the regime were scored." if rows else "Not scored."
     yield (
         "Compared with",
         f"The incumbent {incumbent}." if (incumbent := view["digests"]["incumbent"]) else "No incumbent.",
     )
-    samples = evidence.get("shadow", {}).get("samples")
-    yield "Shadow", f"{samples:,} distinct live samples." if samples else "Not measured."
+    if "episodes" in (rollout := evidence.get("rollout", {})):
+        yield "Closed loop", f"{rollout['episodes']:,} simulated episodes of up to {rollout['horizon']:,} steps."
+    for trial in ("shadow", *({"canary"} & evidence.keys())):
+        samples = evidence.get(trial, {}).get("samples")
+        yield trial.capitalize(), f"{samples:,} distinct samples of traffic." if samples else "Not measured."
     for name, gate in gates.items():
         if gate["note"] and gate["status"] != "waived":
             yield f"Note on {name}", gate["note"]

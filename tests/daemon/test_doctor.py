@@ -1,6 +1,8 @@
+import contextlib
 import json
 import os
 import socket
+import sqlite3
 import subprocess
 import tempfile
 import time
@@ -33,7 +35,7 @@ def test_a_sound_site_passes_every_topic_and_is_left_as_it_was(site):
     done = site.run("doctor", "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     topics = {each["topic"] for each in json.loads(done.stdout)["findings"]}
-    assert topics == {"config", "data", "permissions", "confinement", "keys", "clock", "disk", "daemon"}
+    assert topics == {"config", "data", "permissions", "confinement", "keys", "ledger", "clock", "disk", "daemon"}
     assert sorted(site.folder.rglob("*")) == before
 
 
@@ -92,3 +94,20 @@ def test_who_may_read_agrees_with_the_kernel(open_folder, mode, uid, gid):
     path.chmod(mode)
     kernel = subprocess.run(["test", "-r", path], user=uid, group=gid, extra_groups=[]).returncode == 0
     assert Account("", "", uid, (gid,)).may(path, os.R_OK) == kernel
+
+
+def test_an_edited_or_damaged_ledger_is_found_under_its_own_topic(site):
+    site.start().stop()
+    with contextlib.closing(sqlite3.connect(site.state.ledger)) as db:
+        db.executescript("UPDATE slots SET live = 'abc'")
+    assert "does not follow" in dict(trouble(site))["ledger"]
+    site.state.ledger.write_bytes(site.state.ledger.read_bytes()[:30_000])
+    assert [topic for topic, _ in trouble(site)] == ["ledger"]
+
+
+def test_a_mend_can_be_pasted_whatever_the_path_holds(open_folder):
+    with Site(open_folder / "plant 2's $HOME") as site:
+        (site.folder / "holdout.csv").chmod(0o644)
+        (mend,) = [each.mend for each in examine(site.config, time.time()) if "read the holdout" in each.message]
+        subprocess.run(mend, shell=True, check=True)
+        assert "permissions" not in dict(trouble(site, "warn"))

@@ -11,7 +11,9 @@ import urllib.request
 from xml.etree import ElementTree
 
 import pytest
-from sites import SLOT, Site, model
+from sites import SLOT, Site, model, until
+
+from interlock.daemon.pictures import pictures_of
 
 NAME = '<img src=x onerror="document.title=1">{{7*7}}$\\frac$.onnx'
 UNIT = "$\\nonsense{$<b>"
@@ -73,6 +75,34 @@ def test_the_command_writes_the_report_with_shadow_in_it(live):
     assert live.run("report", "good.onnx", "--out", path := live.folder / "good.html").returncode == 0
     assert "what acted" in pictures(path.read_text())["Live traffic, as it came in"]
     assert "Proved over the whole range" in path.read_text()
+
+
+def drawn(name, checks=(), **evidence):
+    (picture,) = pictures_of({"name": name, "checks": checks, "evidence": evidence})
+    return base64.b64decode(picture.uri.partition(",")[2]).decode()
+
+
+def test_a_picture_of_many_outputs_shows_the_one_that_failed():
+    figures = {"unit": "", "value": 1, "low": 0, "high": 2, "limit": 3, "baselines": {}}
+    outputs = [{"name": f"joint_{index}", **figures} for index in range(30)]
+    failed = [{"code": "a.b", "subject": "joint_29", "passed": False, "observed": 2, "limit": 1}]
+    assert "joint_29" in drawn("accuracy", failed, outputs=outputs, metric="rmse")
+    assert "joint_29" in drawn("parity", [failed[0] | {"subject": "other", "passed": True}] * 30 + failed)
+    band = {"low": 0, "high": 1, "error": [1] * 29 + [4], "bound": [1] * 29 + [5]}
+    variable = {"name": "flow", "trained": None, "bands": [band], "outside_regime": []}
+    assert "joint_29" in drawn("generalisation", outputs=outputs, variables=[variable])
+
+
+def test_pages_and_reports_do_not_look_well_once_the_slot_has_left_the_live_model_behind(site):
+    identity = site.start().promote("good.onnx", model())
+    site.edit(outputs=[{"name": "power", "unit": "MW", "limits": [0, 30]}])
+    until(lambda: site.alerts().get("proof"))
+    page = get(site, f"/reports/{identity}")
+    assert 'id="verdict" class="edge-fail"' in page
+    assert "not proved under the slot's later ones" in html.unescape(page)
+    assert "not published" not in get(site, "/")
+    site.edit(inputs=site.fields["inputs"][::-1])
+    until(lambda: "not published" in get(site, "/"))
 
 
 @pytest.mark.system
