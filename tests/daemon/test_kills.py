@@ -20,7 +20,7 @@ from interlock.daemon.traffic import TrafficLog
 
 pytestmark = pytest.mark.slow
 
-RUNS, KILLS = 10, 20
+RUNS, KILLS = 20, 10
 
 
 def kill(site):

@@ -34,3 +34,5 @@ def test_a_move_outside_the_table_is_refused_with_the_states_that_allow_it(state
         if (state, move) not in TRANSITIONS:
             with pytest.raises(Refused, match=f"cannot {move} a model in {state}; that needs [A-Z]"):
                 after(state, move)
+    with pytest.raises(Refused, match=r"that needs SHADOW, CANARY$"):
+        after(State.STAGING, Move.PROMOTE)
