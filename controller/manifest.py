@@ -1,7 +1,6 @@
 """`current/manifest.json`: all that a controller in any language needs to apply a model."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,17 +8,11 @@ import numpy as np
 from interlock.controller.distance import TrainingDistance
 from interlock.controller.release import Entry, Release
 from interlock.controller.routing import BEFORE_RUN, CONFIDENCE, DualGate
-from interlock.controller.signature import Box
 
 
 def gate_for(release: Release, entry: Entry, centres: Mapping[str, Any] | None = None) -> DualGate:
     distance = TrainingDistance.from_json(centres) if centres else None
-    signature = release.signature
-    if entry.regime:
-        validated, today = Box.of(list(entry.regime)), signature.regime
-        low, high = np.maximum(validated.low, today.low).tolist(), np.minimum(validated.high, today.high).tolist()
-        inputs = zip(signature.inputs, low, high, strict=True)
-        signature = replace(signature, inputs=tuple(replace(each, regime=(a, b)) for each, a, b in inputs))
+    signature = release.signature.narrowed(entry.regime)
     return DualGate(signature, release.routing, entry.binding, entry.abstention, distance)
 
 

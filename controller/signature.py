@@ -4,8 +4,8 @@ Models compute in float32, so each range, regime and limit stands for the float3
 meets a limit of 0.1. Past that, limits are exact and inclusive. Every test is false for NaN.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -107,8 +107,7 @@ class Signature:
 
     @cached_property
     def regime(self) -> Box:
-        """An input that declares no regime is valid over its whole range."""
-        return Box.of([column.regime or column.range for column in self.inputs])
+        return Box.of(list(self.regimes))
 
     @cached_property
     def limits(self) -> Box:
@@ -140,6 +139,18 @@ class Signature:
             [[column.name, column.unit] for column in self.inputs],
             [[column.name, column.unit, list(column.classes)] for column in self.outputs],
         ]
+
+    @property
+    def regimes(self) -> tuple[Interval, ...]:
+        """An input that declares no regime is valid over its whole range."""
+        return tuple(column.regime or column.range for column in self.inputs)
+
+    def narrowed(self, regimes: Sequence[Interval]) -> Self:
+        """With the part of its regime that lies in these too. With none given, as it is."""
+        if not regimes:
+            return self
+        shared = ((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(self.regimes, regimes, strict=True))
+        return replace(self, inputs=tuple(replace(c, regime=r) for c, r in zip(self.inputs, shared, strict=True)))
 
     def permits(self, x: Floats, command: Floats) -> Mask:
         """Per row: the command is finite, inside the limits, and obeys every rule."""

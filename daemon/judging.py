@@ -26,14 +26,12 @@ from interlock.daemon.records import Candidate
 from interlock.daemon.registry import Registry
 from interlock.daemon.site import Site
 from interlock.daemon.verdicts import verdict_body
-from interlock.daemon.workers import Worker, WorkerBug, WorkerLost
+from interlock.daemon.workers import DEATHS_BEFORE_BLAME, Worker, WorkerBug, WorkerLost, last_line
 from interlock.gates.result import Check, Findings, GateResult
 
 log = logging.getLogger("interlock")
 
 _LONGEST_WAIT = 3600.0
-# One death may be the machine's doing, such as the OOM killer's. A third on the same candidate is the candidate's.
-_DEATHS_BEFORE_BLAME = 3
 _LONG_STEPS = ("reproducibility", "generalisation", "rollout")
 
 
@@ -177,7 +175,7 @@ class Judges:
             problem = f"waits: {error}"
         except Exception as error:
             log.error("%s: a bug in Interlock, on %s:\n%s", slot, candidate.id, error, exc_info=_ours(error))
-            kind, problem = Alert.BUG, f"waits on a bug in Interlock: {str(error).strip().splitlines()[-1:]}"
+            kind, problem = Alert.BUG, f"waits on a bug in Interlock: {last_line(error)}"
         if problem:
             attempts.not_before = time.monotonic() + min(
                 _LONGEST_WAIT, self.site.retry * 2 ** min(attempts.failures, 20)
@@ -207,7 +205,7 @@ class Judges:
             gate = lost.step.partition(":")[0]
             if not gate:
                 raise BadEnvironment(f"a worker {lost} before it had read the model") from None
-            if attempts.deaths < _DEATHS_BEFORE_BLAME and not lost.timed_out:
+            if attempts.deaths < DEATHS_BEFORE_BLAME and not lost.timed_out:
                 raise
             message = f"the worker {lost} in {lost.step}; the model may loop for ever or need too much memory"
             result = GateResult.of(gate, Findings([Check(f"{gate}.worker_lost", False, message)]))

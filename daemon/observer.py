@@ -132,7 +132,8 @@ def _bench(watch: Watch) -> Bench:
         distance = TrainingDistance.from_json(watched.distance) if watched.distance else None
         if distance is None and slot.routing.risk and (table := data.training(watched.train)):
             distance = table.distance
-        gate = DualGate(slot.signature, slot.routing.settings, watched.binding, watched.abstention, distance)
+        signature = slot.signature.narrowed(watched.regime)
+        gate = DualGate(signature, slot.routing.settings, watched.binding, watched.abstention, distance)
         return Pilot(watched.id, model, gate)
 
     try:

@@ -32,7 +32,7 @@ def observe(job: dict[str, Any]) -> dict[str, Any]:
     return _observer(state.root).observe(watch).to_json()
 
 
-def _watched(state: StateFolder, identity: str, model: dict[str, Any]) -> Watched:
+def _watched(state: StateFolder, identity: str, model: dict[str, Any], manifest: str) -> Watched:
     return Watched(
         identity,
         state.store.path(model["onnx"]),
@@ -40,6 +40,7 @@ def _watched(state: StateFolder, identity: str, model: dict[str, Any]) -> Watche
         Abstention.from_json(model["abstention"]),
         _distance(state, model["prepared"]),
         table_path(state, *model["train"]) if "train" in model else None,
+        _thaw(manifest, state).slot.signature.regimes,
     )
 
 

@@ -161,7 +161,6 @@ class Publisher:
             evidence,
             slot.max_latency,
         )
-        validated, today = thaw(verdict["manifest"], self.registry.state).slot.signature, slot.signature.regime
-        if validated.regime.contains(today.low) and validated.regime.contains(today.high):
-            return entry
-        return replace(entry, regime=tuple(each.regime or each.range for each in validated.inputs))
+        validated = thaw(verdict["manifest"], self.registry.state).slot.signature.regimes
+        grown = slot.signature.narrowed(validated).regimes != slot.signature.regimes
+        return replace(entry, regime=validated) if grown else entry

@@ -13,13 +13,12 @@ from interlock.daemon.notes import Alert
 from interlock.daemon.records import Candidate
 from interlock.daemon.registry import Registry
 from interlock.daemon.site import Site
-from interlock.daemon.workers import Worker, WorkerBug, WorkerLost
+from interlock.daemon.workers import DEATHS_BEFORE_BLAME, Worker, WorkerBug, WorkerLost, last_line
 from interlock.gates.result import Check, Findings, GateResult
 
 log = logging.getLogger("interlock")
 
 _WITHOUT_TRAFFIC = 5.0  # seconds between readings when only time has passed
-_DEATHS_BEFORE_BLAME = 3
 _TIME_LIMIT = 120.0
 
 
@@ -70,8 +69,8 @@ class Trials:
                     "trial": promotion.TRIALS[candidate.state],
                     "key": digest_of([candidate.id, candidate.seat, frozen.policy, frozen.data]),
                     "seat": candidate.seat,
-                    "model": [candidate.id, candidate.model],
-                    "incumbent": [incumbent.id, incumbent.model] if incumbent and incumbent != candidate else None,
+                    "model": _described(candidate),
+                    "incumbent": _described(incumbent) if incumbent and incumbent != candidate else None,
                 },
             )
             for candidate in filter(None, [promotion.seated(registry, slot), incumbent])
@@ -104,7 +103,7 @@ class Trials:
         except (BadEnvironment, OSError, sqlite3.OperationalError, WorkerLost, WorkerBug) as error:
             if isinstance(error, WorkerBug):
                 log.error("%s: a bug in Interlock, in the %s of %s:\n%s", slot, trial, candidate.id, error)
-            problem = f"the {trial} of {candidate.id} is held up: {str(error).strip().splitlines()[-1]}"
+            problem = f"the {trial} of {candidate.id} is held up: {last_line(error)}"
             self._not_before[key] = time.monotonic() + min(self.site.retry, _WITHOUT_TRAFFIC)
         registry.notes.alert(Alert.TRIAL, slot, problem, trial)
 
@@ -115,9 +114,13 @@ class Trials:
             result = await self._worker.run(job, lambda _: min(_TIME_LIMIT, self.site.gate_timeout))
         except WorkerLost as lost:
             self._deaths[job["key"]] = deaths = self._deaths.get(job["key"], 0) + 1
-            if deaths < _DEATHS_BEFORE_BLAME or job["trial"] == "watch":
+            if deaths < DEATHS_BEFORE_BLAME or job["trial"] == "watch":
                 raise
             message = f"the worker {lost}, {deaths} times in a row, while it ran the model on live inputs"
             return GateResult.of(job["trial"], Findings([Check(f"{job['trial']}.worker_lost", False, message)]))
         self._deaths.pop(job["key"], None)
         return GateResult.from_json(result)
+
+
+def _described(candidate: Candidate) -> list[Any]:
+    return [candidate.id, candidate.model, candidate.passed["manifest"]]

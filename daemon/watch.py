@@ -1,4 +1,4 @@
-"""What the daemon asks of the observer. Both processes import this, so it loads no model."""
+"""What the observer is asked to judge."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from interlock.controller.binding import Binding
 from interlock.controller.prediction import Abstention
+from interlock.controller.signature import Interval
 from interlock.gates.policy import SlotPolicy
 
 Kind = Literal["shadow", "canary", "watch"]
@@ -17,6 +18,7 @@ class Watched:
     """`id` is the candidate id that controllers report. `train` is the candidate's own training table, if it has one.
 
     `distance` is the `TrainingDistance` of its release, as JSON. Without it, one is fitted to the slot's table.
+    `regime` is the one that it passed its gates under. As on a controller, it acts only inside that and today's.
     """
 
     id: str
@@ -25,6 +27,7 @@ class Watched:
     abstention: Abstention
     distance: Mapping[str, Any] | None = None
     train: Path | None = None
+    regime: tuple[Interval, ...] = ()
 
 
 @dataclass(frozen=True)

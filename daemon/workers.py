@@ -15,6 +15,8 @@ from typing import Any, Self
 
 from interlock.artifacts.errors import BadEnvironment
 
+# One death may be the machine's doing, such as the OOM killer's. A third on the same candidate is the candidate's.
+DEATHS_BEFORE_BLAME = 3
 _MAX_LINE = 64 << 20
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _DAEMON_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "CREDENTIALS_DIRECTORY")
@@ -31,6 +33,11 @@ class WorkerLost(Exception):
 
 class WorkerBug(Exception):
     """Our own code raised. The message is the traceback."""
+
+
+def last_line(error: Exception) -> str:
+    """Of a worker's traceback, the line that names the error."""
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
 
 def _refuse(model: str, sealed: list[str]) -> None:

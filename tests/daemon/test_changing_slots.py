@@ -71,6 +71,8 @@ def test_a_wider_regime_gives_the_incumbent_no_inputs_that_it_was_not_validated_
         with Controller.from_config(tmp_path / "rig" / "controller.yaml", lambda x: 0) as controller:
             until(lambda: controller.model)
             assert reasons() == ["outside_regime", "admitted", "outside_regime"]
+        watch = until(lambda: [each for each in site.show("a.onnx")["trials"][1:] if each["evidence"]["samples"] == 3])
+        assert watch[0]["evidence"]["rejections"] == {"outside_regime": 2}
 
 
 def test_a_watch_that_has_failed_on_age_still_rolls_back_on_error(tmp_path):
