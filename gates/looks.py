@@ -7,12 +7,15 @@ digest of its name and content, so one that was damaged or swapped is computed a
 import hashlib
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from interlock.artifacts.dataset import stamp_of
 from interlock.artifacts.dataset_table import SKETCH_SIZE, Table
 from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.controller.durable import make_folder, partial_path, sync_folder, write_atomically
@@ -23,13 +26,14 @@ if TYPE_CHECKING:
     from interlock.controller.runner import Model
 
 BATCH_TOLERANCE = 0.01  # of an output's magnitude, which leaves room for fp16
+HEAVY_BYTES = 100_000  # a smaller model spends its time in Python, where a second thread only waits
 
 
 def look(folder: Path, model: "Model", table: Table) -> Iterator[Prediction]:
     """One prediction for each of `table.chunks()`."""
     path = folder / f"{model.identity}.{table.digest}.{table.arrangement}.npy"
     try:
-        if not _is_whole(path):
+        if not _is_whole(path, stamp_of(path)):
             _store(path, model, table)
         with path.open("rb") as file:
             record = _header(file)[1]
@@ -71,7 +75,7 @@ def _same_alone(model: "Model", x: Floats) -> Prediction:
 
     One row may differ honestly, where rounding takes it over a step in the model.
     """
-    prediction, rows = model.predict(x), np.unique(np.array([0, 1, 2, -3, -2, -1]) % len(x))
+    prediction, rows = _in_halves(model, x), np.unique(np.array([0, 1, 2, -3, -2, -1]) % len(x))
     alone = [model.predict(x[row : row + 1]).tensors for row in rows]
     for role, tensor in prediction.tensors.items():
         batched, single = tensor[rows].astype(np.float64), np.vstack([each[role] for each in alone])
@@ -82,6 +86,18 @@ def _same_alone(model: "Model", x: Floats) -> Prediction:
             message = f"a row's {role} is not the same alone as in a batch; a model must not depend on the batch's size"
             raise BadCandidate("parity.batch_dependent", message)
     return prediction
+
+
+def _in_halves(model: "Model", x: Floats) -> Prediction:
+    """On two cores. The cut falls between batches, so the result is the same as on one."""
+    from interlock.controller.runner import BATCH_ROWS
+
+    cut = len(x) // (2 * BATCH_ROWS) * BATCH_ROWS
+    if not cut or model.binding.single_row or len(model.onnx) < HEAVY_BYTES:
+        return model.predict(x)
+    with ThreadPoolExecutor(1) as pool:
+        first, second = pool.submit(model.predict, x[:cut]), model.predict(x[cut:])
+        return Prediction.joined([first.result().tensors, second.tensors])
 
 
 def _store(path: Path, model: "Model", table: Table) -> None:
@@ -115,7 +131,9 @@ def _digest(name: str, file: IO[bytes], length: int) -> bytes:
     return digest.digest()
 
 
-def _is_whole(path: Path) -> bool:
+@lru_cache(maxsize=64)
+def _is_whole(path: Path, stamp: object) -> bool:
+    """Several gates read one file, so it is hashed again only when its `stamp` has changed."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         return _digest(path.name, file, path.stat().st_size - hashlib.sha256().digest_size) == file.read()
     return False

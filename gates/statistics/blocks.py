@@ -7,7 +7,7 @@ series are taken as an AR(1) process, so what correlation is left between neighb
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -67,14 +67,15 @@ class Blocks:
     grouped: bool
 
     @classmethod
-    def of(cls, sums: Doubles, counts: Doubles, grouped: bool = False) -> Self:
+    def of(cls, sums: NDArray[Any], counts: NDArray[Any], grouped: bool = False) -> Self:
         """From sums and counts per cell."""
         sums, counts = sums[counts > 0], counts[counts > 0]
-        wanted = MAX_BLOCKS if grouped else int(np.clip(counts.sum() // ROWS_PER_BLOCK, MIN_BLOCKS, MAX_BLOCKS))
+        wanted = MAX_BLOCKS if grouped else min(max(int(counts.sum()) // ROWS_PER_BLOCK, MIN_BLOCKS), MAX_BLOCKS)
         if len(counts) > wanted:
             weights = np.ones_like(counts) if grouped else counts
-            blocks = np.unique((np.cumsum(weights) - weights) * wanted // weights.sum(), return_inverse=True)[1]
+            blocks = ((weights.cumsum() - weights) * wanted // weights.sum()).astype(np.intp)
             sums, counts = (np.bincount(blocks, each).astype(np.float64) for each in (sums, counts))
+            sums, counts = sums[counts > 0], counts[counts > 0]
         return cls(sums, counts, grouped)
 
     @classmethod
@@ -88,11 +89,11 @@ class Blocks:
     def __len__(self) -> int:
         return len(self.counts)
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return int(self.counts.sum())
 
-    @property
+    @cached_property
     def value(self) -> float:
         return float(self.sums.sum() / self.rows) if self.rows else math.nan
 
