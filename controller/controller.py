@@ -77,7 +77,7 @@ class Controller:
         self._puller.link.close()
         with self._switching:  # no rollback could reach the model any more
             self._pending = None
-            self._offer(Lane(self.config, self._installed and self._installed.release))
+            self._offer(Lane(self.config, self._installed.release if self._installed else None))
 
     def outcome(self, decision: Decision, measured: Measured = None, hazard: bool = False) -> None:
         """The true value for an earlier step, or that a hazard followed it. Any thread may call it."""

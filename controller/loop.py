@@ -71,7 +71,7 @@ class Lane:
         try:
             cells = [x[name] for name in self.input_names] if isinstance(x, Mapping) else x
             if isinstance(cells, np.ma.MaskedArray):
-                cells = cells.astype(np.float64).filled(np.nan)
+                cells = np.ma.filled(cells.astype(np.float64), np.nan)
             if not isinstance(cells, str):
                 with np.errstate(over="ignore"):
                     self.x[...] = np.asarray(cells, dtype=np.float32).squeeze().reshape(self.inputs)

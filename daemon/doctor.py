@@ -5,7 +5,6 @@ import ctypes
 import os
 import shlex
 import shutil
-import socket
 import sqlite3
 import ssl
 import sys
@@ -252,9 +251,8 @@ class _Doctor:
         if not daemon_runs(self.site.state):
             start = "systemctl start interlock" if self.site.state == "/" / STATE else "interlock run"
             yield "warn", "it is not running", start
-            family = socket.AF_INET6 if ":" in self.site.address[0] else socket.AF_INET
             try:
-                socket.create_server(self.site.address, family=family).close()
+                self.site.open_port().close()
             except OSError as error:
                 yield "fail", f"it could not listen on {self.site.listen}: {error.strerror}", "change `listen`"
             return

@@ -18,7 +18,7 @@ Gate = dict[str, Any]
 
 MOST_PANELS = 6
 MOST_ROWS = 24
-INK, BLUE, RED, GREEN, GREY = "#1c2430", "#1558a8", "#b3261e", "#17683a", "#8a94a1"
+BLUE, RED, GREEN, GREY = "#1558a8", "#b3261e", "#17683a", "#8a94a1"
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,

@@ -96,8 +96,7 @@ async def _serve(path: Path) -> None:
 
 def _listen(site: Site) -> socket.socket:
     try:
-        family = socket.AF_INET6 if ":" in site.address[0] else socket.AF_INET
-        listener = socket.create_server(site.address, family=family, backlog=2048)
+        listener = site.open_port()
     except OSError as error:
         raise BadEnvironment(f"cannot listen on {site.listen}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

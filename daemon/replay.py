@@ -3,14 +3,17 @@
 The model is exported and scored afresh. That is the same look again, so it costs none, and no other look is allowed.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from interlock.artifacts.errors import BadEnvironment, Refused
+from interlock.artifacts.errors import BadConfig, BadEnvironment, Refused
+from interlock.artifacts.keys import keys_folder
+from interlock.daemon.configuration import load_slots
 from interlock.daemon.jobs import Work, hear
-from interlock.daemon.manifest import thaw
+from interlock.daemon.manifest import files_of, thaw
 from interlock.daemon.reader import Reader
 from interlock.daemon.records import Candidate
 from interlock.daemon.site import Site
@@ -39,7 +42,9 @@ def replay(
             raise BadEnvironment("this would be a look that the ledger does not have")
 
     job = state.store.get_json(recorded["job"]) | {"dask": site.dask, "processes": site.worker_count}
-    job["private"] = [site.state, site.inbox, *filter(None, [site.keys])]
+    job["private"] = [site.state, site.inbox, keys_folder(site.keys, site.state)]
+    with contextlib.suppress(BadConfig):  # a replay does not need today's slots
+        job["private"] += [file for slot in load_slots(site).values() for file in files_of(slot)]
     (looks := scratch / "looks").mkdir()
     _, verdict = hear(Work(job, state, thaw(job["manifest"], state), progress, open_look), scratch, looks)
     was, now = (recorded["model"] or {}).get("onnx"), verdict.export and verdict.export.model.digest

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import socket
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -71,6 +72,11 @@ class Site(Schema):
     @property
     def worker_count(self) -> int:
         return self.workers or min(4, len(os.sched_getaffinity(0)))
+
+    def open_port(self) -> socket.socket:
+        """Raises OSError."""
+        family = socket.AF_INET6 if ":" in self.address[0] else socket.AF_INET
+        return socket.create_server(self.address, family=family, backlog=2048)
 
     def slot_files(self) -> list[Path]:
         found: list[Path] = []

@@ -1,6 +1,5 @@
 """A worker process's main loop: one job in, one answer out. The other end is in workers.py."""
 
-import ctypes
 import json
 import os
 import resource
@@ -10,9 +9,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from interlock.artifacts.confine.libc import PR_SET_PDEATHSIG, prctl
 from interlock.artifacts.errors import BadEnvironment
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Channel:
@@ -58,7 +56,7 @@ def _perform(job: dict[str, Any], channel: Channel) -> Any:
 
 
 def main(daemon: int, memory: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != daemon:
         return
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
