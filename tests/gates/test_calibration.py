@@ -93,3 +93,14 @@ def test_a_classifiers_confidence_must_match_its_accuracy(tmp_path, candidate, c
     result = run("calibration", make_slot(tmp_path, "classification"), candidate)
     assert result.status == ("fail" if code else "pass"), said(result)
     assert not code or code in failed(result)
+
+
+def test_a_region_that_the_wide_interval_misses_fails_its_own_check(tmp_path):
+    slot = make_slot(tmp_path, holdout=plant(3000, 2, noise=lambda a: np.where(a > 0.5, 0.6, 0.1)))
+    checks = run("calibration", slot, regressor(sigma="0.2")).checks
+    assert [check.passed for check in checks if "covers least" in check.message] == [False]
+
+
+def test_a_bin_far_from_its_confidence_fails_its_own_check(tmp_path):
+    result = run("calibration", make_slot(tmp_path, "classification"), classifier(scale=20.0))
+    assert "calibration.reliability" in failed(result)
