@@ -13,10 +13,11 @@ from interlock.controller.prediction import Abstention
 from interlock.controller.signature import Signature
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
+    from concurrent.futures import Executor, Future
 
     from interlock.artifacts.dataset import Dataset
     from interlock.artifacts.export import Export
+    from interlock.artifacts.export.behaviour import Behaviour
     from interlock.controller.runner import Model
 
 _NO_REASON = ("", "true", "false", "yes", "no", "y", "n", "on", "off", "none", "null", "never", "disabled")
@@ -59,6 +60,7 @@ class Case:
     `exported` is None only when a released model's envelope is proved again. `rehearsal` marks `interlock check`.
     `unfit_incumbent` is the id of an incumbent that was built for other columns, and so is no baseline.
     `abstention` is as the abstention gate settled it, for the gates that come after.
+    `offline` is the offline model's run on parity's probes, if that was started ahead of the gate.
     """
 
     slot: Slot
@@ -74,6 +76,7 @@ class Case:
     unfit_incumbent: str | None = None
     executor: "Executor | None" = None
     abstention: Abstention = field(default_factory=Abstention)
+    offline: "Future[Behaviour] | None" = None
 
     @property
     def signature(self) -> Signature:

@@ -1,18 +1,23 @@
 """Runs the offline model and the edge file on the same probes, and measures how far apart they are."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from interlock.artifacts import probes
 from interlock.artifacts.candidate import Candidate
+from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.behaviour import Behaviour, observe
 from interlock.artifacts.export.formats import identify
 from interlock.artifacts.export.offline import Pass
 from interlock.artifacts.export.pipeline import NARROWED, disk_faults
 from interlock.artifacts.export.wiring import Array, Tensors
+from interlock.artifacts.slot import Slot
 from interlock.controller.prediction import Prediction
 from interlock.controller.runner import BATCH_ROWS, Model
 from interlock.gates.case import Case
@@ -38,11 +43,21 @@ class Comparison:
         return not self.non_finite.rows and all(gap.share <= limit for gap in gaps)
 
 
-def stands_alone(candidate: Candidate) -> bool:
+def _stands_alone(candidate: Candidate) -> bool:
     """There is no offline model: the candidate holds only what ships."""
     files = [candidate.model_file(name) for name in candidate.manifest.model]
     ready = candidate.manifest.edge and candidate.model_file(candidate.manifest.edge).read_bytes()
     return all(identify(file) == "onnx" and (not ready or file.read_bytes() == ready) for file in files)
+
+
+def run_ahead(
+    pool: Executor, candidate: Candidate, data: Dataset, scratch: Path, rows: int
+) -> Future[Behaviour] | None:
+    """Starts the offline model's child, which needs nothing from export unless there are seeds or an `edge` file."""
+    if candidate.manifest.edge or candidate.manifest.seeds or _stands_alone(candidate):
+        return None
+    x, _ = _probes(data, rows)
+    return pool.submit(_observe, candidate, data.slot, scratch, x, len(x))
 
 
 def compare(case: Case, rows: int, limit: float) -> Comparison:
@@ -52,27 +67,29 @@ def compare(case: Case, rows: int, limit: float) -> Comparison:
     batches and an eighth of them alone, and takes them all alone only if that shows a difference.
     """
     candidate, formed = case.export.candidate, case.export.formed
-    alone = stands_alone(candidate)
-    rows = max(rows // 4, 64) if alone else rows
-    rows = -(-rows // SEQUENCE_STEPS) * SEQUENCE_STEPS
-    x, kinds = _probes(case, rows)
-
-    def offline(singly: int) -> Behaviour:
-        passes = [Pass(singly, 1, SEQUENCE_STEPS), Pass(len(x) // 8, 2), Pass(len(x), min(rows, BATCH_ROWS))]
-        with disk_faults():
-            return observe(candidate, x, passes, case.slot, case.scratch, "parity", formed.outputs, alone)
-
-    if not alone:
-        with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(_run, formed.model, x, 1)  # beside the offline model's child
-            return _measure(case, x, kinds, limit, offline(len(x)), running.result(), alone)
-    quick = None if formed.model.binding.single_row else offline(len(x) // 8)
+    alone = _stands_alone(candidate)
+    x, kinds = _probes(case.data, max(rows // 4, 64) if alone else rows)
+    offline = partial(_observe, candidate, case.slot, case.scratch, x, names=formed.outputs, alone=alone)
     said = _run(formed.model, x, 1)
-    if quick and quick.passes[-1]:
+    if alone and not formed.model.binding.single_row and (quick := offline(len(x) // 8)).passes[-1]:
         found = _measure(case, x, kinds, limit, replace(quick, passes=quick.passes[::-1]), said, alone)
         if found.within(limit):
             return found
-    return _measure(case, x, kinds, limit, offline(len(x)), said, alone)
+    return _measure(case, x, kinds, limit, case.offline.result() if case.offline else offline(len(x)), said, alone)
+
+
+def _observe(
+    candidate: Candidate,
+    slot: Slot,
+    scratch: Path,
+    x: Array,
+    singly: int,
+    names: Sequence[str] = (),
+    alone: bool = False,
+) -> Behaviour:
+    passes = [Pass(singly, 1, SEQUENCE_STEPS), Pass(len(x) // 8, 2), Pass(len(x), min(len(x) // 3, BATCH_ROWS))]
+    with disk_faults():
+        return observe(candidate, x, passes, slot, scratch, "parity", names, alone)
 
 
 def _measure(
@@ -115,16 +132,17 @@ def _measure(
     )
 
 
-def _probes(case: Case, rows: int) -> tuple[Array, Array]:
+def _probes(data: Dataset, rows: int) -> tuple[Array, Array]:
     """Rows of the three kinds, in turns of one sequence each, and the kind of each.
 
     Inner rows are moved by less than float32 can show: a float64 model sees what rounding its inputs would lose.
     """
-    signature, random = case.signature, np.random.default_rng(0)
+    rows = -(-rows // SEQUENCE_STEPS) * SEQUENCE_STEPS
+    signature, random = data.slot.signature, np.random.default_rng(0)
     whole, regime = signature.range, signature.regime
-    typical = probes.typical(case.data, rows, 11)
+    typical = probes.typical(data, rows, 11)
     ends = np.concatenate([probes.corners(whole, rows // 4, 12), probes.corners(regime, rows // 8, 13)])
-    faces = probes.typical(case.data, rows - len(ends), 14)
+    faces = probes.typical(data, rows - len(ends), 14)
     marks = np.stack([whole.low, whole.high, regime.low, regime.high, np.clip(0, whole.low, whole.high)])
     columns = random.integers(len(whole.low), size=len(faces))
     faces[np.arange(len(faces)), columns] = marks[random.integers(len(marks), size=len(faces)), columns]
@@ -132,7 +150,7 @@ def _probes(case: Case, rows: int) -> tuple[Array, Array]:
     wide = probes.uniform(whole, rows, 15)
     # In many dimensions a uniform row is far out on some input, so some rows leave the typical ones on a few only.
     near = random.random(wide.shape) > np.resize([1.0, 1.0, 0.3, 1 / len(whole.low)], rows)[:, None]
-    wide = np.where(near, probes.typical(case.data, rows, 16), wide)
+    wide = np.where(near, probes.typical(data, rows, 16), wide)
     wide[::8] = probes.uniform(regime, len(wide[::8]), 17)
     parts = [each.astype(np.float32) for each in (typical, random.permutation(np.concatenate([ends, faces])), wide)]
     x = np.stack([part.reshape(-1, SEQUENCE_STEPS, part.shape[1]) for part in parts], axis=1).reshape(3 * rows, -1)

@@ -2,21 +2,21 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from interlock.artifacts import probes
 from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadCandidate, BadEnvironment, Incomplete
-from interlock.artifacts.export import Export, export_candidate
+from interlock.artifacts.export import Export
+from interlock.artifacts.export.pipeline import disk_faults, export_opened, open_copy
 from interlock.controller.prediction import Abstention
 from interlock.controller.runner import ModelError
 from interlock.gates.case import Baseline, Case, GatePolicy
-from interlock.gates.parity_compare import stands_alone
+from interlock.gates.parity_compare import run_ahead
 from interlock.gates.policy import SlotPolicy
 from interlock.gates.predicted import compare_predictions
 from interlock.gates.remote import judge_gate
@@ -69,24 +69,23 @@ class Verdict:
 
 def judge_candidate(folder: Path, hearing: Hearing) -> Verdict:
     """`folder` is a private copy, made by `copy_candidate`."""
+    with ThreadPoolExecutor(1) as pool:
+        return _judge(folder, hearing, pool)
+
+
+def _judge(folder: Path, hearing: Hearing, pool: Executor) -> Verdict:
     slot = hearing.slot
     hearing.progress("export")
     started = time.perf_counter()
     try:
-        case, seeds = open_case(folder, hearing)
+        case, seeds = open_case(folder, hearing, pool)
     except (BadCandidate, BadEnvironment, ModelError) as error:
         return Verdict(without_model(slot, _check_for("export", error)), incomplete=isinstance(error, Incomplete))
     export, seconds = case.export, time.perf_counter() - started
     results: list[GateResult] = []
-    with ThreadPoolExecutor(1) as pool:
-        early = _start_parity(pool, case, hearing)
-        for name, policy in slot.gates.sequence.items():
-            case = replace(case, abstention=Verdict(results).abstention)
-            if name == "parity" and early:
-                case.progress(name)
-                results.append(early.result())
-            else:
-                results.append(run_gate(name, policy, case, hearing.open_look))
+    for name, policy in slot.gates.sequence.items():
+        case = replace(case, abstention=Verdict(results).abstention)
+        results.append(run_gate(name, policy, case, hearing.open_look))
     predicted = compare_predictions(export.candidate.manifest.predicted, results)
     evidence = {**export.evidence, "seeds": seeds, "predicted": predicted}
     notes = [f"{seed['name']} is the median of {len(seeds)} seeds on validation" for seed in seeds if seed["chosen"]]
@@ -95,19 +94,16 @@ def judge_candidate(folder: Path, hearing: Hearing) -> Verdict:
     return Verdict([GateResult.of("export", exported, seconds), *results], export)
 
 
-def _start_parity(pool: Executor, case: Case, hearing: Hearing) -> Future[GateResult] | None:
-    """An offline model runs in a child, so parity mostly waits. It scores nothing sealed, and needs no other gate."""
-    policy = hearing.slot.gates.parity
-    if not policy.waive and not stands_alone(case.export.candidate):
-        with suppress(BadEnvironment):  # the gate tells of it, in its turn
-            probes.typical(case.data, 1)  # tables are read on one thread only
-            return pool.submit(run_gate, "parity", policy, replace(case, progress=lambda _: None), hearing.open_look)
-    return None
+def open_case(folder: Path, hearing: Hearing, pool: Executor | None = None) -> tuple[Case, list[dict[str, Any]]]:
+    """Exports a candidate and settles which of its seeds ships. Also gives each seed's score on validation.
 
-
-def open_case(folder: Path, hearing: Hearing) -> tuple[Case, list[dict[str, Any]]]:
-    """Exports a candidate and settles which of its seeds ships. Also gives each seed's score on validation."""
-    export = export_candidate(folder, hearing.slot, hearing.data, hearing.scratch)
+    With a `pool`, parity's child runs beside export's.
+    """
+    candidate, parity, offline = open_copy(folder, hearing.scratch), hearing.slot.gates.parity, None
+    if pool and not parity.waive:
+        with suppress(BadCandidate, BadEnvironment), disk_faults():  # export, or the gate, tells of it in its turn
+            offline = run_ahead(pool, candidate, hearing.data, hearing.scratch, parity.rows)
+    export = export_opened(candidate, hearing.slot, hearing.data, hearing.scratch)
     case = Case(
         hearing.slot,
         export.model,
@@ -121,6 +117,7 @@ def open_case(folder: Path, hearing: Hearing) -> tuple[Case, list[dict[str, Any]
         hearing.progress,
         hearing.unfit_incumbent,
         hearing.executor,
+        offline=offline,
     )
     return choose_seed(case, hearing.slot.gates.rollout)
 

@@ -54,10 +54,13 @@ class Export:
 
 def export_candidate(path: Path, slot: Slot, data: "Dataset | None", scratch: Path) -> Export:
     """`path` is a private copy. What is made in `scratch` must stay for as long as gates use the result."""
+    return export_opened(open_copy(path, scratch), slot, data, scratch)
+
+
+def open_copy(path: Path, scratch: Path) -> Candidate:
     with disk_faults():
         scratch.mkdir(parents=True, exist_ok=True)
-        candidate = open_candidate(path.absolute(), Path(tempfile.mkdtemp(dir=scratch.absolute(), prefix="export-")))
-    return export_opened(candidate, slot, data, scratch)
+        return open_candidate(path.absolute(), Path(tempfile.mkdtemp(dir=scratch.absolute(), prefix="export-")))
 
 
 def export_opened(candidate: Candidate, slot: Slot, data: "Dataset | None", scratch: Path) -> Export:

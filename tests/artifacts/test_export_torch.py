@@ -10,6 +10,7 @@ from candidate_bench import Bench, X, failures, graph, linear, mlp, program, scr
 from torch import nn
 
 from interlock.artifacts.errors import Incomplete
+from interlock.gates.sequence import Hearing, judge_candidate
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -110,6 +111,15 @@ def test_a_scripted_branch_on_the_whole_batch_is_run_row_by_row_and_fails_parity
     wanted = np.where(X.sum(axis=1, keepdims=True) > 0, X[:, :2], -X[:, 2:])
     np.testing.assert_array_equal(export.model.predict(X).command, wanted)
     assert list(failures(bench.gate("parity", export))) == ["parity.batch"]
+
+
+def test_parity_that_ran_beside_the_other_gates_fails_in_its_own_place(bench):
+    steps, folder = [], bench.candidate({"m.pt": script(Branching())})
+    hearing = Hearing(bench.slot, bench.data, bench.fresh(), bench.fresh(), progress=steps.append)
+    gates = {gate.name: gate for gate in judge_candidate(folder, hearing).gates}
+    assert list(gates) == ["export", *bench.slot.gates.sequence]
+    assert list(failures(gates["parity"])) == ["parity.batch"]
+    assert [step for step in steps if ":" not in step] == ["export", "envelope", "parity", "reproducibility"]
 
 
 def test_a_view_to_one_row_is_freed(bench):
