@@ -58,7 +58,7 @@ TARGETS = {
     "controller/signature.py": ("within contains hold permits", "controller/test_routing.py"),
     "controller/routing.py": ("broken cools __call__ after", "controller/test_routing.py"),
     "controller/installed.py": ("lineage allows _sound", _PULL),
-    "controller/selftest.py": ("check_golden check_latency", _PULL),
+    "controller/selftest.py": ("check_golden check_latency", f"controller/test_selftest.py {_PULL}"),
     "controller/trust.py": ("_verify _check_clock", _PULL),
     "controller/puller.py": ("load", _PULL),
 }

@@ -102,5 +102,5 @@ def test_a_region_that_the_wide_interval_misses_fails_its_own_check(tmp_path):
 
 
 def test_a_bin_far_from_its_confidence_fails_its_own_check(tmp_path):
-    result = run("calibration", make_slot(tmp_path, "classification"), classifier(scale=20.0))
+    result = run("calibration", make_slot(tmp_path, "classification"), classifier(shift=4.0))
     assert "calibration.reliability" in failed(result)
