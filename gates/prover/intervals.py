@@ -31,6 +31,9 @@ class Bounds:
             return -np.inf
         return float(self.low[atom.variable] if atom.sign > 0 else -self.high[atom.variable])
 
+    def admit(self, variables: Ids, values: Reals) -> bool:
+        return bool((self.nan[variables] | ((self.low[variables] <= values) & (values <= self.high[variables]))).all())
+
     def exclude(self, clause: Clause) -> bool:
         return any(self.least(atom) > atom.threshold for atom in clause)
 

@@ -1,6 +1,5 @@
 """Turns an ONNX graph into a Program for one row of input."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +9,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from interlock.controller.runner import ModelError, open_session
-from interlock.gates.prover import ops_layers, ops_math, ops_ml, ops_quantised, ops_shape  # noqa: F401 (they register)
-from interlock.gates.prover.builder import Builder, Symbolic, Tensor
+from interlock.gates.prover import forms, ops_layers, ops_math, ops_ml, ops_quantised, ops_shape  # noqa: F401
+from interlock.gates.prover.builder import Builder, Symbolic, Tensor, rearranged
 from interlock.gates.prover.operators import MOVERS, OPERATORS, Call, Graph
 from interlock.gates.prover.program import Ids, Program, Unsupported
 
@@ -22,10 +21,11 @@ _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomUniform
 
 @dataclass(frozen=True)
 class Lowered:
-    """`outputs` holds each output tensor's variables, flattened."""
+    """`outputs` holds each output tensor's variables, flattened. `computed` holds what each node makes."""
 
     program: Program
     outputs: Mapping[str, Ids]
+    computed: Mapping[str, Symbolic]
 
 
 def input_shapes(model: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
@@ -42,24 +42,22 @@ def lower(
     model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]], outputs: Sequence[str], machine: bool
 ) -> Lowered:
     """The Program's inputs are `inputs`, flattened in order. Raises Unsupported only for what feeds `outputs`."""
-    if model.functions:
-        from onnx.inliner import inline_local_functions
-
-        model = inline_local_functions(model)
+    model = forms.inlined(model)
     sizes = [int(np.prod(shape)) for shape in inputs.values()]
     builder = Builder(sum(sizes), machine)
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
-    graph = Graph(builder, max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1))
+    graph = Graph(builder, forms.opset(model))
     for (name, shape), stop, size in zip(inputs.items(), np.cumsum(sizes), sizes, strict=True):
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(types[name]))
         graph.values[name] = Symbolic(np.arange(stop - size, stop).reshape(shape), dtype)
     _lower_graph(model, model.graph, graph, outputs)
     variables = {name: builder.symbolic(graph.values[name]).ids.ravel() for name in outputs}
-    return Lowered(builder.program().only(np.concatenate(list(variables.values()))), variables)
+    computed = {n: t for n, t in graph.values.items() if n in graph.producers and isinstance(t, Symbolic)}
+    return Lowered(builder.program().only(np.concatenate(list(variables.values()))), variables, computed)
 
 
 def _lower_graph(model: onnx.ModelProto, source: onnx.GraphProto, graph: Graph, outputs: Sequence[str]) -> None:
-    _refuse_names_defined_twice(source, graph)
+    forms.refuse_names_defined_twice(source, graph.values)
     graph.values.update({tensor.name: numpy_helper.to_array(tensor) for tensor in source.initializer})
     for node in source.node:
         graph.producers.update(dict.fromkeys(node.output, node))
@@ -77,15 +75,8 @@ def _lower_graph(model: onnx.ModelProto, source: onnx.GraphProto, graph: Graph, 
         graph.values.update(zip(node.output, results, strict=False))
     if missing := [name for name in outputs if name not in graph.values]:
         raise Unsupported(f"the output {missing[0]!r} has no model in the prover")
-
-
-def _refuse_names_defined_twice(source: onnx.GraphProto, graph: Graph) -> None:
-    """The runtime accepts such a file, and which definition it then uses is not specified."""
-    stored = [*source.initializer, *(tensor.values for tensor in source.sparse_initializer)]
-    made = (name for node in source.node for name in node.output if name)
-    names = Counter([*graph.values, *(tensor.name for tensor in stored), *made])
-    if twice := [name for name, count in names.items() if count > 1]:
-        raise Unsupported(f"the name {twice[0]!r}, which the graph defines twice")
+    if graph.builder.machine:
+        forms.refuse_wrong_shapes(source, graph.values, branch=source is not model.graph)
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:
@@ -115,12 +106,12 @@ def _lower_node(model: onnx.ModelProto, node: onnx.NodeProto, graph: Graph) -> S
     call = Call(graph, node)
     known = node.domain in _ONNX_DOMAINS
     if known and node.op_type == "If":
-        branch = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
-        names = [value.name for value in branch.output]
-        scope = replace(graph, values=dict(graph.values), producers=dict(graph.producers))
-        _lower_graph(model, branch, scope, names)
-        return [scope.values[name] for name in names]
+        return _if(model, call)
+    forms.refuse_odd_flags(node)
     varies = any(isinstance(tensor, Symbolic) for tensor in call.inputs)
+    # The runtime may keep the result of half-precision arithmetic unrounded, on constants too.
+    if graph.builder.machine and node.op_type not in (*_TAKE_BYTES, "CastLike"):
+        varies = varies or any(tensor.dtype == np.float16 for tensor in call.inputs)
     may_be_random = node.op_type.startswith(_RANDOM) or any(attribute.HasField("g") for attribute in node.attribute)
     if known and not varies and node.op_type not in MOVERS and not may_be_random:
         return _fold(model, call)
@@ -131,6 +122,24 @@ def _lower_node(model: onnx.ModelProto, node: onnx.NodeProto, graph: Graph) -> S
         raise Unsupported("arithmetic on short or unsigned integers")
     result = OPERATORS[node.op_type](call)
     return result if isinstance(result, list) else [result]
+
+
+def _if(model: onnx.ModelProto, call: Call) -> Sequence[Tensor]:
+    def results(side: str) -> list[Tensor]:
+        branch, graph = call.attribute(side), call.graph
+        names = [value.name for value in branch.output]
+        scope = replace(graph, values=dict(graph.values), producers=dict(graph.producers))
+        _lower_graph(model, branch, scope, names)
+        return [scope.values[name] for name in names]
+
+    label, condition = call.builder.label, rearranged(call[0], lambda a: a.reshape(()))
+    if not isinstance(condition, Symbolic):
+        return results("then_branch" if condition else "else_branch")
+    pairs = list(zip(results("then_branch"), results("else_branch"), strict=True))
+    if any(a.shape != b.shape for a, b in pairs):
+        raise Unsupported("its branches give different shapes")
+    call.builder.label = label
+    return [call.builder.select(condition, a, b) for a, b in pairs]
 
 
 def _fold(model: onnx.ModelProto, call: Call) -> list[Tensor]:

@@ -12,6 +12,21 @@ from onnx import helper, numpy_helper
 from interlock.gates.prover.builder import Builder, Symbolic, Tensor
 from interlock.gates.prover.program import Unsupported
 
+_PASSING = (
+    "Cast",
+    "CastLike",
+    "Dropout",
+    "Expand",
+    "Flatten",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+
 
 @dataclass
 class Graph:
@@ -65,6 +80,22 @@ class Call:
         """The node that makes an input, if it is one of `ops`."""
         node = self.graph.producers.get(self.node.input[index])
         return Call(self.graph, node) if node is not None and node.op_type in ops else None
+
+    def origin(self, index: int, *ops: str) -> "Call | None":
+        """As `source`, but past any nodes that the optimiser may remove or move before it looks for a pattern."""
+        node = self.graph.producers.get(self.node.input[index])
+        if node is None:
+            return None
+        call = Call(self.graph, node)
+        if call.op in ops:
+            return call
+        if call.op in _PASSING:
+            return call.origin(0, *ops)
+        if call.op in _NEUTRAL:
+            for side in (0, 1):
+                if same(call[1 - side], np.array(_NEUTRAL[call.op])):
+                    return call.origin(side, *ops)
+        return None
 
 
 Operator = Callable[[Call], Tensor | list[Tensor]]

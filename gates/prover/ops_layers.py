@@ -69,16 +69,38 @@ def _requantising(call: Call) -> float:
             for node in call.graph.consumers.get(name, ())
         )
 
-    def quantised(name: str) -> bool:
-        node = call.graph.producers.get(name)
-        if node is not None and node.op_type in ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"):
-            return quantised(node.input[0])
-        return node is not None and node.op_type == "DequantizeLinear"
+    def in_bytes(side: Call | None) -> bool:
+        return side is not None and side[0].dtype in (np.int8, np.uint8)
 
-    sides = [quantised(name) for name in call.node.input if name]
-    unit = call.builder.precision(call[0].dtype).unit
-    mixed = (sides[1] and not sides[0]) or (sides[0] and not all(sides) and feeds_quantiser(call.node.output[0], 2))
+    sides = [call.origin(index, "DequantizeLinear") for index in range(len(call.inputs))]
+    refuse_bias_of_another_scale(call, sides[2] if call.has(2) else None)
+    _refuse_scales_along_the_sum(call, sides[1])
+    unit, data = call.builder.precision(call[0].dtype).unit, call.source(0, "DequantizeLinear")
+    in_integers = data and in_bytes(data) and np.prod(data[1].shape) == 1 and in_bytes(sides[1])
+    mixed = (sides[1] and not in_integers) or (sides[0] and not all(sides) and feeds_quantiser(call.node.output[0], 2))
     return 0.75 / unit if unit and mixed else 0.0
+
+
+def refuse_bias_of_another_scale(product: Call, bias: Call | None) -> None:
+    """The fused kernel adds the bias's integers to the product's, and never reads the bias's own scale."""
+    data, weights = (product.origin(index, "DequantizeLinear") for index in (0, 1))
+    if product.builder.machine and data and weights and bias and bias[0].dtype == np.int32:
+        scale = data.constant(1).astype(np.float64).ravel() * weights.constant(1).ravel()
+        if bias.constant(2, 0).any() or not np.allclose(bias.constant(1).ravel(), scale, rtol=2.0**-22, atol=0):
+            raise Unsupported("a quantised bias whose scale is not the input's times the weights'")
+
+
+def _refuse_scales_along_the_sum(product: Call, weights: Call | None) -> None:
+    """The fused kernel takes a list of scales as one for each output, whatever its axis says."""
+    if not product.builder.machine or not weights or np.prod(weights[1].shape) == 1:
+        return
+    rank, turned = len(weights[0].shape), product.source(1, "Transpose")
+    axis = 0 if product.op == "Conv" or product.attribute("transB", 0) else rank - 1
+    if turned:
+        axis = turned.attribute("perm", range(rank)[::-1])[axis]
+    direct = turned.source(0, "DequantizeLinear") if turned else product.source(1, "DequantizeLinear")
+    if not direct or weights.attribute("axis", 1) % rank != axis:
+        raise Unsupported("quantised weights whose scales are not one for each output")
 
 
 @operator("MatMul")
@@ -112,7 +134,11 @@ def _windows(call: Call, ids: Ids, kernel: Sequence[int], fill: int) -> Ids:
         raise Unsupported("ceil_mode, or automatic padding with dilation")
     if mode.startswith("SAME"):
         space = np.array(ids.shape[2:])
-        total = np.maximum((-(-space // strides) - 1) * strides + reach - space, 0)
+        total = (-(-space // strides) - 1) * strides + reach - space
+        # The runtime halves a negative padding towards zero, and shifts the windows by that.
+        if (total < (-1 if mode == "SAME_UPPER" else -2)).any():
+            raise Unsupported("automatic padding with a stride longer than the kernel")
+        total = np.maximum(total, 0)
         pads = np.stack([total // 2, total - total // 2], axis=1)[:, :: 1 if mode == "SAME_UPPER" else -1]
     elif mode == "VALID":
         pads = pads * 0
@@ -144,12 +170,14 @@ def _conv(call: Call) -> Tensor:
 @operator("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 def _pool(call: Call) -> Tensor:
     b, x = call.builder, call.x
-    if b.machine and call.op == "MaxPool" and (call.source(0, "Cast") or call).source(0, "Pad"):
+    if b.machine and call.op == "MaxPool" and call.origin(0, "Pad"):
         raise Unsupported("pooling of a padded tensor, whose padding the runtime may merge away")
     kernel = call.attribute("kernel_shape", x.shape[2:])
     windows = _windows(call, x.ids, kernel, -1)
     windows = windows.reshape(*windows.shape[: x.ids.ndim], -1)
     real = windows >= 0
+    if not real.any(axis=-1).all():
+        raise Unsupported("a window that holds only padding")
     if "Max" in call.op:
         return b.extreme_of(p.MAXIMUM, Symbolic(np.where(real, windows, windows.max(-1, keepdims=True)), x.dtype))
     counts = windows.shape[-1] if call.attribute("count_include_pad", 0) else real.sum(axis=-1)
@@ -160,6 +188,8 @@ def _pool(call: Call) -> Tensor:
 def _batch_norm(call: Call) -> Tensor:
     if call.attribute("training_mode", 0) or len(call.node.output) > 1:
         raise Unsupported("batch normalisation in training mode")
+    if not call.attribute("spatial", 1):
+        raise Unsupported("batch normalisation that is not spatial")
     b, shape = call.builder, (-1, *[1] * (call.x.ids.ndim - 2))
     scale, shift, mean, variance = (call.constant(i).astype(np.float64).reshape(shape) for i in range(1, 5))
     # In two steps, so that the error counts the mean's size as well as the shift's.
@@ -185,6 +215,34 @@ def _normalised(b: Builder, x: Symbolic, epsilon: float, centre: bool = True) ->
     return b.add(result, b.multiply(b.noise(blur, 4.0), inverse)) if blur else result
 
 
+def _normalised_by_moments(b: Builder, x: Symbolic, epsilon: float) -> Symbolic:
+    """GroupNormalization takes its variance as the mean square less the squared mean, which can round below zero."""
+    mean, square = (b.total(each, 1 / x.shape[-1]) for each in (x, b.curve(curves.SQUARE, x)))
+    variance = b.affine(b.add(square, b.curve(curves.SQUARE, mean), -1.0), 1.0, epsilon)
+    root = Symbolic(b.curve(curves.SQRT, variance).ids[..., None], x.dtype)
+    return b.divide(b.add(x, Symbolic(mean.ids[..., None], x.dtype), -1.0), root)
+
+
+def _refuse_false_norm(call: Call) -> None:
+    """The runtime takes these for a layer normalisation too: it checks no exponent, order or keepdims."""
+
+    def behind(of: Call | None, op: str) -> tuple[int, Call] | tuple[None, None]:
+        found = ((side, of.origin(side, op)) for side in range(len(of.inputs))) if of else ()
+        return next(((side, node) for side, node in found if node), (None, None))
+
+    below, root = behind(call, "Sqrt")
+    _, variance = behind(behind(root, "Add")[1], "ReduceMean")
+    power = behind(variance, "Pow")[1] or behind(variance, "Mul")[1]
+    differences = behind(power, "Sub")[1], behind(call, "Sub")[1]
+    sides, means = zip(*(behind(difference, "ReduceMean") for difference in differences), strict=True)
+    if not power:
+        return
+    squared = same(power[1], np.array(2) if power.op == "Pow" else power[0])
+    misaligned = any(m and not m.attribute("keepdims", 1) and m[0].shape[:-1] != (1,) for m in (variance, *means))
+    if misaligned or (None not in sides and not (below == 1 and sides == (1, 1) and squared)):
+        raise Unsupported("a near copy of layer normalisation, which the runtime replaces with the real one")
+
+
 def spelled_out_norm(call: Call) -> Symbolic | None:
     """A Div that ends a layer normalisation of the last axis, which the runtime replaces with its own kernel."""
 
@@ -198,6 +256,8 @@ def spelled_out_norm(call: Call) -> Symbolic | None:
         mean = last_axis_mean(difference, 1)
         return mean if difference and mean and same(difference[0], mean[0]) else None
 
+    if call.builder.machine:
+        _refuse_false_norm(call)
     root = call.source(1, "Sqrt")
     raised = root and root.source(0, "Add")
     variance = last_axis_mean(raised, 0)
@@ -219,7 +279,13 @@ def _norm(call: Call) -> Tensor:
         (x.shape[0], call.attribute("num_groups", x.shape[1])) if by_channel else x.shape[: call.attribute("axis", -1)]
     )
     flat = Symbolic(x.ids.reshape(*rows, -1), x.dtype)
-    unit = _normalised(b, flat, call.attribute("epsilon", 1e-5), centre=call.op != "RMSNormalization")
+    epsilon = call.attribute("epsilon", 1e-5)
+    if not by_channel and call.constant(1).size < flat.shape[-1]:
+        raise Unsupported("a scale with fewer elements than are normalised together, which the runtime may misread")
+    if call.op == "GroupNormalization" and b.machine:
+        unit = _normalised_by_moments(b, flat, epsilon)
+    else:
+        unit = _normalised(b, flat, epsilon, centre=call.op != "RMSNormalization")
 
     def aligned(array: NDArray[Any]) -> NDArray[Any]:
         return array.repeat(x.shape[1] // array.size).reshape(-1, *[1] * (x.ids.ndim - 2)) if by_channel else array
@@ -275,7 +341,8 @@ def _recurrent(call: Call) -> list[Tensor]:
     rectified = call.op == "RNN" and activations == [b"Relu"]
     if call.attribute("direction", "forward") != "forward" or not (activations == usual or rectified):
         raise Unsupported("a cell that runs backwards, or has unusual activations")
-    if any(call.attribute(name) for name in ("clip", "input_forget", "layout")) or call.has(7):
+    clipped = call.attribute("clip") is not None
+    if clipped or call.attribute("input_forget") or call.attribute("layout") or call.has(7):
         raise Unsupported("a cell with clip, input_forget, layout or peepholes")
     if (call.constant(4, x.shape[0]) != x.shape[0]).any():
         raise Unsupported("sequences of unequal length")

@@ -10,7 +10,7 @@ from interlock.gates.prover import curves
 from interlock.gates.prover import program as p
 from interlock.gates.prover.builder import Builder, Symbolic, Tensor, rearranged
 from interlock.gates.prover.operators import OPERATORS, Call, Graph, operator, same
-from interlock.gates.prover.ops_layers import exponentials, spelled_out_norm
+from interlock.gates.prover.ops_layers import exponentials, refuse_bias_of_another_scale, spelled_out_norm
 from interlock.gates.prover.program import Unsupported
 
 _CURVES = {
@@ -118,14 +118,17 @@ def _negative(call: Call) -> Tensor:
 
 @operator("Add", "Sub")
 def _add(call: Call) -> Tensor:
-    return call.builder.add(call[0], call[1], 1.0 if call.op == "Add" else -1.0)
+    for side in (0, 1):
+        if product := call.origin(side, "MatMul", "Gemm", "Conv"):
+            refuse_bias_of_another_scale(product, call.origin(1 - side, "DequantizeLinear"))
+    return call.builder.add(call[0], call[1], -1.0 if call.op == "Sub" else 1.0)
 
 
 @operator("Sum", "Mean")
-def _sum(call: Call) -> Tensor:
+def _sum(call: Call) -> Tensor | list[Tensor]:
     b = call.builder
     if call.op == "Sum" and len(call.inputs) == 2:
-        return b.add(call[0], call[1])
+        return _add(call)
     stacked = b.joined(call.inputs, lambda parts: np.stack(np.broadcast_arrays(*parts), axis=-1))
     return b.total(b.symbolic(stacked), 1 / len(call.inputs) if call.op == "Mean" else 1.0)
 
@@ -261,7 +264,7 @@ def _cast(call: Call) -> Tensor:
     if source.dtype.kind == "b" or (source.dtype.kind == dtype.kind and np.can_cast(source.dtype, dtype)):
         return x
     if source.dtype.kind in "iu" and dtype in (np.int32, np.int64):
-        return x
+        return b.affine(x, 1.0, 0.0, 0)  # A node of its own, which marks where the value may wrap.
     if dtype in (np.int32, np.int64):
         down = b.map(p.ROUND, [b.clip(source, 0.0, np.inf)], dtype, (-1.0, 0.0))
         return b.add(down, b.map(p.ROUND, [b.clip(source, -np.inf, 0.0)], dtype, (0.0, 1.0)))

@@ -85,7 +85,11 @@ def _imputer(call: Call) -> Tensor:
 def _linear_model(call: Call) -> Tensor | list[Tensor]:
     b, x = call.builder, _rows(call)
     weights = _numbers(call, "coefficients").reshape(-1, x.shape[1]).T
-    scores = b.add(matmul(b, x, weights), _numbers(call, "intercepts", 0.0))
+    intercepts = _numbers(call, "intercepts", np.zeros(weights.shape[1]))
+    targets = call.attribute("targets", 1) if call.op == "LinearRegressor" else len(intercepts)
+    if not weights.shape[1] == len(intercepts) == targets:
+        raise Unsupported("coefficients, intercepts and targets whose numbers do not agree")
+    scores = b.add(matmul(b, x, weights), intercepts)
     if call.op == "LinearRegressor":
         if call.attribute("post_transform", "NONE") != "NONE":
             raise Unsupported("a regressor with a post_transform")
@@ -100,6 +104,9 @@ def _forest(call: Call) -> Tensor | list[Tensor]:
     prefix = "target" if regressor else "class"
     keys = zip(call.attribute("nodes_treeids"), call.attribute("nodes_nodeids"), strict=True)
     place = {key: index for index, key in enumerate(keys)}
+    tree_of = np.array(call.attribute("nodes_treeids"))
+    if len(place) < len(tree_of) or np.count_nonzero(np.diff(tree_of)) >= len(np.unique(tree_of)):
+        raise Unsupported("a tree whose nodes are not listed together, once each")
     columns = np.array(call.attribute(f"{prefix}_ids"))
     labels = call.attribute("classlabels_int64s", call.attribute("classlabels_strings"))
     width = call.attribute("n_targets") if regressor else len(labels)
@@ -118,7 +125,9 @@ def _forest(call: Call) -> Tensor | list[Tensor]:
     base = _numbers(call, "base_values", [0.0])
     if base.any() and width > (1 if regressor else 2):
         # The runtime drops the base value of a target that no leaf of a row has a weight for.
-        weighted, tree_of = np.zeros(leaves.shape, dtype=np.bool_), np.array(call.attribute("nodes_treeids"))
+        if len(base) != width:
+            raise Unsupported("base values that are not one for each target")
+        weighted = np.zeros(leaves.shape, dtype=np.bool_)
         weighted[at, columns] = weighted[np.array(call.attribute("nodes_modes")) != b"LEAF"] = True
         if not np.any([weighted[tree_of == tree].all(axis=0) for tree in np.unique(tree_of)], axis=0).all():
             raise Unsupported("a base value for a target that a row's leaves may all leave out")

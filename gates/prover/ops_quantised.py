@@ -19,6 +19,8 @@ def _along_axis(call: Call, index: int) -> Tensor:
     if call.attribute("block_size", 0):
         raise Unsupported("quantisation in blocks")
     tensor = call[index] if call.has(index) else np.array(0)
+    if index == 1 and call.builder.machine and not isinstance(tensor, Symbolic) and (tensor < 0).any():
+        raise Unsupported("a negative scale, which the runtime's optimiser takes for a positive one")
     shape = [1] * len(call[0].shape)
     if np.prod(tensor.shape) > 1:
         shape[call.attribute("axis", 1)] = -1
@@ -41,11 +43,11 @@ def _reach(b: Builder) -> float:
 def _quantise(call: Call) -> Tensor:
     b, named = call.builder, call.attribute("output_dtype", 0)
     dtype = call[2].dtype if call.has(2) else np.dtype(helper.tensor_dtype_to_np_dtype(named) if named else np.uint8)
-    earlier = call.source(0, "DequantizeLinear")
+    earlier = call.origin(0, "DequantizeLinear")
     if b.machine and earlier and not all(same(_along_axis(earlier, i), _along_axis(call, i)) for i in (1, 2)):
         raise Unsupported("quantising twice in a row, which the runtime merges into one step with a new scale")
     # The fused softmax has a coarse table of its own, so only its saturation is relied on.
-    reach = 2.0**17 if b.machine and call.source(0, "Softmax") else _reach(b)
+    reach = 2.0**17 if b.machine and call.origin(0, "Softmax") else _reach(b)
     return _quantised(b, b.divide(call.x, _along_axis(call, 1)), _along_axis(call, 2), dtype, reach)
 
 

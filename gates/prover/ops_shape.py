@@ -110,8 +110,10 @@ def _gather(call: Call) -> Tensor:
     length, rank = call[0].shape[axis], len(call[0].shape)
     axis %= rank
     spread = rearranged(indices, lambda a: a.reshape((1,) * axis + a.shape + (1,) * (rank - axis - 1)))
-    if call.source(1, "ArgMax", "ArgMin") is None:
+    if (choice := call.source(1, "ArgMax", "ArgMin")) is None:
         raise Unsupported("an index that is computed, other than by ArgMax or ArgMin")
+    if choice[0].shape[choice.attribute("axis", 0)] > length:
+        raise Unsupported(f"its index can pass the end of its {length} entries")
     result = _taken(call[0], np.zeros(indices.shape, dtype=np.int64), axis)
     for entry in range(1, length):
         reached = call.builder.greater(spread, np.array(entry - 0.5))

@@ -12,10 +12,12 @@ import onnx
 from onnx import helper
 
 from interlock.artifacts import probes
+from interlock.controller.signature import Floats
 from interlock.gates.prover import attack, clamps
+from interlock.gates.prover.exposed import Exposed
 from interlock.gates.prover.intervals import hazards, propagate
-from interlock.gates.prover.lowering import lower
-from interlock.gates.prover.program import Atom, Clause, Ids, Map, Program, Reals, Unsupported
+from interlock.gates.prover.lowering import Lowered, lower
+from interlock.gates.prover.program import Atom, Clause, Ids, Map, Reals, Unsupported
 from interlock.gates.prover.witness import Claim, Witness
 
 _CORNERS = 1024
@@ -56,8 +58,8 @@ def settle(witness: Witness, steps: int, seconds: float, progress: Callable[[str
         return Effort()
 
 
-def _lowered(witness: Witness) -> tuple[Program, Ids, Ids]:
-    """The program, the variables of every output, and those of the command."""
+def _lowered(witness: Witness) -> tuple[onnx.ModelProto, Lowered, Ids, Ids]:
+    """The model with the runner's steps, its program, the variables of every output, and those of the command."""
     model, binding = onnx.load_from_string(witness.model.onnx), witness.model.binding
     inputs: dict[str, tuple[int, ...]] = {binding.input: (1, len(witness.signature.inputs))}
     if binding.state is not None:
@@ -71,21 +73,21 @@ def _lowered(witness: Witness) -> tuple[Program, Ids, Ids]:
         model.graph.node.append(helper.make_node("Flatten", [scores], [scores + "/row"], axis=0))
         model.graph.node.append(helper.make_node("ArgMax", [scores + "/row"], [command], axis=1))
     lowered = lower(model, inputs, [*names, command], machine=True)
-    return lowered.program, np.concatenate([lowered.outputs[name] for name in names]), lowered.outputs[command]
+    return model, lowered, np.concatenate([lowered.outputs[name] for name in names]), lowered.outputs[command]
 
 
 class _Proof:
     def __init__(self, witness: Witness) -> None:
         self._witness = witness
         self._low, self._high = witness.box.low.astype(np.float64), witness.box.high.astype(np.float64)
-        program, self._outputs, self._command = _lowered(witness)
+        self._model, self._lowered, self._outputs, self._command = _lowered(witness)
         rules = witness.signature.rules
         variables = [*range(len(witness.signature.inputs)), *self._command.tolist()]
         self._terms = [
             [(variable, weight) for variable, weight in zip(variables, row.tolist(), strict=True) if weight]
             for row in np.hstack([rules.on_inputs, rules.on_outputs])
         ]
-        self._program, self._rules = program.with_sums(self._terms)
+        self._program, self._rules = self._lowered.program.with_sums(self._terms)
         self._bounds = propagate(self._program, self._low, self._high)
         self._doubtful = self._outputs[~self._bounds.finite[self._outputs]]
         self._hazards = hazards(self._program, self._bounds, self._doubtful) if self._doubtful.size else []
@@ -110,15 +112,20 @@ class _Proof:
 
     def _compare_with_runtime(self) -> None:
         """A last defence against a fault in our model of an operator, or a runtime that strays from its standard."""
-        box = self._witness.box
+        box, exposed = self._witness.box, Exposed(self._model, self._lowered)
         for point in np.vstack([probes.corners(box, 2), probes.uniform(box, 2)]):
             seen = np.concatenate([values[0] for values in self._witness.predict(point[None]).tensors.values()])
             bounds = propagate(self._program, point.astype(np.float64), point.astype(np.float64))
-            low, high, nan = bounds.low[self._outputs], bounds.high[self._outputs], bounds.nan[self._outputs]
-            if len(seen) != len(nan) or not (nan | ((low <= seen) & (seen <= high))).all():
+            exposed.compare(self._feed(point), bounds)
+            if len(seen) != len(self._outputs) or not bounds.admit(self._outputs, seen):
                 raise Unsupported(
                     "a check of its own: ONNX Runtime's outputs are not what the graph's operators define"
                 )
+
+    def _feed(self, point: Reals) -> dict[str, Floats]:
+        binding = self._witness.model.binding
+        x, state = np.split(point[None].astype(np.float32), [len(self._witness.signature.inputs)], axis=1)
+        return {binding.input: x} | ({binding.state.input: state} if binding.state else {})
 
     def _clause(self, claim: Claim) -> Clause:
         """Met where the claim is broken. A command is a float32, so it breaks a limit by a visible amount."""

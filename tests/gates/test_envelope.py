@@ -412,3 +412,13 @@ def test_a_graph_that_the_runtime_reads_otherwise_at_one_input_is_not_proved(bod
     there = Model(onnx.SerializeToString(), Binding("x", {"value": "y"})).predict(np.float32([[0.3711]]))
     assert not 1.2 <= there.command <= 10
     assert cause in failures(judge(onnx, [(0, 1)], [(1.2, 10)]))[0].message
+
+
+@pytest.mark.parametrize(("rare", "expected"), [(5.0, "proved"), (50.0, "breached")])
+def test_both_branches_of_an_if_on_data_are_judged(rare, expected):
+    body = (
+        "d = Sub(x, centre); a = Abs(d); m = Less(a, width); y = If<then_branch = p () => (float[1, 1] u)"
+        "{ u = Add(x, rare) }, else_branch = q () => (float[1, 1] v) { v = Neg(x) }>(m)"
+    )
+    model = graph(body, 1, batch=1, centre=0.3137, width=1e-5, rare=rare)
+    assert outcome(judge(model, [(-1, 1)], [(-10, 10)])) == expected

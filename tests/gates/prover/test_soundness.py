@@ -9,6 +9,7 @@ from prover_graphs import graph
 
 from interlock.controller.runner import open_session
 from interlock.gates.prover import attack, clamps, curves
+from interlock.gates.prover.exposed import Exposed
 from interlock.gates.prover.intervals import propagate
 from interlock.gates.prover.lowering import lower
 from interlock.gates.prover.operators import OPERATORS
@@ -172,6 +173,8 @@ CASES = {
     "elements": "g = GatherElements<axis=1>(x, picks); n = Neg(g); t = ScatterElements<axis=1>(x, picks, n)",
     "If": "t = If<then_branch = a () => (float[1, 4] u) { u = Relu(x) }, else_branch = e () => (float[1, 4] v)"
     "{ v = Neg(x) }>(yes)",
+    "If on data": "s = ReduceSum(x); m = Greater(s, one); t = If<then_branch = a () => (float[1, 4] u) { u = Relu(x) },"
+    "else_branch = e () => (float[1, 4] v) { v = Mul(x, c) }>(m)",
     "ArrayFeatureExtractor": "t = ai.onnx.ml.ArrayFeatureExtractor(x, mixed)",
     "Imputer": "s = Sqrt(x); t = ai.onnx.ml.Imputer<imputed_value_floats=[2.0], replaced_value_float=nan>(s)",
     "LinearRegressor": "t = ai.onnx.ml.LinearRegressor<coefficients=[1.0, -2.0, 0.1, 3.0], intercepts=[0.5]>(x)",
@@ -200,6 +203,7 @@ class Subject:
         self.session = open_session(model.SerializeToString())
         lowered = lower(model, {"x": (1, WIDTH)}, ["y"], machine=True)
         self.program, self.outputs = lowered.program, lowered.outputs["y"]
+        self.exposed = Exposed(model, lowered)
 
     def run(self, points):
         return np.array([self.session.run(None, {"x": point[None]})[0].ravel() for point in points], dtype=np.float64)
@@ -210,6 +214,7 @@ class Subject:
         shares = np.clip(random.uniform(-1, 2, (24, WIDTH)), 0, 1)
         points = np.vstack([low * (1 - shares) + high * shares, np.zeros(WIDTH), np.ones(WIDTH)])
         seen = self.run(np.clip(points, low, high).astype(np.float32))
+        self.exposed.compare({"x": np.float32([low])}, propagate(self.program, low, low))
         bounds = propagate(self.program, low, high)
         assert not (np.isnan(seen) & ~bounds.nan[self.outputs]).any()
         assert not ((seen < bounds.low[self.outputs]) | (seen > bounds.high[self.outputs])).any()

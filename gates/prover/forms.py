@@ -1,0 +1,61 @@
+"""Refuses files that load, but that the runtime reads otherwise than the standard or the onnx library does."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import onnx
+
+from interlock.gates.prover.builder import Tensor
+from interlock.gates.prover.program import Unsupported
+
+_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms", "org.pytorch")
+# Some kernels take any number but 0 as true, and others only 1.
+_FLAGS = ("allowzero", "count_include_pad", "keepdims", "linear_before_reset", "noop_with_empty_axes")
+
+
+def opset(model: onnx.ModelProto) -> int:
+    versions = {entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")}
+    if len(versions) > 1:
+        raise Unsupported(f"the opsets {sorted(versions)}, which the file imports together")
+    return max(versions, default=1)
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    if not model.functions:
+        return model
+    from onnx.inliner import inline_local_functions
+
+    for function in model.functions:
+        if not function.domain or function.domain.startswith(_RUNTIME_DOMAINS):
+            raise Unsupported(f"the function {function.name!r}, for which the runtime may use an operator of its own")
+        if function.attribute_proto:
+            raise Unsupported(f"the function {function.name!r}, whose attributes have defaults")
+    return inline_local_functions(model)
+
+
+def refuse_names_defined_twice(source: onnx.GraphProto, outer: Iterable[str]) -> None:
+    """Which definition the runtime then uses is not specified."""
+    stored = [*source.initializer, *(tensor.values for tensor in source.sparse_initializer)]
+    made = (name for node in source.node for name in node.output if name)
+    names = Counter([*outer, *(tensor.name for tensor in stored), *made])
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise Unsupported(f"the name {twice[0]!r}, which the graph defines twice")
+
+
+def refuse_odd_flags(node: onnx.NodeProto) -> None:
+    for attribute in node.attribute:
+        if attribute.name in _FLAGS and attribute.i not in (0, 1):
+            raise Unsupported(f"{attribute.name} is {attribute.i}, and must be 0 or 1")
+
+
+def refuse_wrong_shapes(source: onnx.GraphProto, values: Mapping[str, Tensor], branch: bool) -> None:
+    """The optimiser believes a declared shape, and folds it into whatever reads it."""
+    read = Counter(name for node in source.node for name in node.input)
+    # A model output's one reader is the cast that stands for the runner.
+    for value in (*source.value_info, *(output for output in source.output if branch or read[output.name] > 1)):
+        if value.name not in values or not value.type.tensor_type.HasField("shape"):
+            continue
+        actual = list(values[value.name].shape)
+        declared = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in value.type.tensor_type.shape.dim]
+        if len(declared) != len(actual) or any(0 <= a != b for a, b in zip(declared, actual, strict=True)):
+            raise Unsupported(f"the tensor {value.name!r}, which is declared as {declared} and is {actual} for one row")
