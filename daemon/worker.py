@@ -27,8 +27,11 @@ class Channel:
         return dict(json.loads(line)) if line else sys.exit(0)
 
     def send(self, **message: Any) -> None:
-        self._out.write(json.dumps(message).encode() + b"\n")
-        self._out.flush()
+        try:
+            self._out.write(json.dumps(message).encode() + b"\n")
+            self._out.flush()
+        except BrokenPipeError:  # the daemon has died, and its signal is on the way
+            os._exit(0)
 
     def progress(self, step: str) -> None:
         self.send(progress=step)

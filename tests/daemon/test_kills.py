@@ -112,7 +112,8 @@ def test_random_kills_lose_nothing(memory_path, seed, record_property):
             thread.join()
             assert users.failure is None
             check(site, users, batches)
-        assert "Traceback" not in site.log.read_text()
+        said = site.log.read_text()
+        assert "Traceback" not in said, said[said.find("Traceback") :][:4000]
         assert users.approved
         assert family
         for name in ("submitted", "batches", "approved", "rolled_back"):
