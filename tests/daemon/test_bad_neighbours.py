@@ -81,7 +81,7 @@ def test_a_slow_candidate_holds_up_neither_another_slot_nor_a_rollback(tmp_path)
         site.slot_file.with_name("other.yaml").write_text(yaml.safe_dump(slot_fields("other")))
         live = site.start().promote("live.onnx", model())
         slow = site.submit("slow", endless(900))
-        until(lambda: site.records("look")[-1].candidate == slow, what=lambda: site.show(slow))
+        until(lambda: site.show(slow)["progress"], what=lambda: site.show(slow))
         site.submit("quick", {"candidate.onnx": model()}, slot="other")
         site.reaches("quick", "SHADOW")
         assert site.call("/rollback", slot=SLOT, to=None, reason="a test")["from"] == live
