@@ -4,7 +4,6 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
@@ -13,6 +12,7 @@ from interlock.artifacts.errors import BadCandidate, Incomplete
 from interlock.artifacts.export.formats import cut_short, refuse_unwritten_tail
 from interlock.artifacts.export.graph import FLOATS, constants, graphs, opset, subgraphs, tensors
 from interlock.artifacts.export.runtime import invalid
+from interlock.artifacts.inlining import NotInlinable, inlined
 
 MAX_NODES = 50_000
 
@@ -35,7 +35,9 @@ def read_onnx(path: Path) -> tuple[ModelProto, bytes | None]:
     changed = _embed_external_data(model, path)
     if model.functions:
         try:
-            model, changed = onnx.inliner.inline_local_functions(model), True
+            model, changed = inlined(model), True
+        except NotInlinable as error:
+            raise BadCandidate("export.invalid", f"the file has {error}; export it without functions") from None
         except (RuntimeError, onnx.checker.ValidationError) as error:
             raise invalid(error) from None
     _vet(model)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
+from interlock.artifacts import inlining
 from interlock.gates.prover.builder import Tensor
 from interlock.gates.prover.program import Unsupported
 
-_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms", "org.pytorch")
 # Some kernels take any number but 0 as true, and others only 1.
 _FLAGS = ("allowzero", "count_include_pad", "keepdims", "linear_before_reset", "noop_with_empty_axes")
 
@@ -21,16 +21,10 @@ def opset(model: onnx.ModelProto) -> int:
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    if not model.functions:
-        return model
-    from onnx.inliner import inline_local_functions
-
-    for function in model.functions:
-        if not function.domain or function.domain.startswith(_RUNTIME_DOMAINS):
-            raise Unsupported(f"the function {function.name!r}, for which the runtime may use an operator of its own")
-        if function.attribute_proto:
-            raise Unsupported(f"the function {function.name!r}, whose attributes have defaults")
-    return inline_local_functions(model)
+    try:
+        return inlining.inlined(model)
+    except inlining.NotInlinable as error:
+        raise Unsupported(str(error)) from None
 
 
 def refuse_names_defined_twice(source: onnx.GraphProto, outer: Iterable[str]) -> None:
