@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from interlock.artifacts.dataset_table import Rows, Table
+from interlock.artifacts.dataset.table import Rows, Table
 from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.tables import BadTable, Kind, TableFile

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
 from interlock.artifacts import probes
-from interlock.artifacts.dataset_table import Table
+from interlock.artifacts.dataset.table import Table
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.yamlfile import BadKey, Fraction
 from interlock.controller.prediction import Abstention

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from interlock.artifacts.dataset_table import Rows
+from interlock.artifacts.dataset.table import Rows
 from interlock.controller.signature import Floats, Mask, Signature
 from interlock.gates.case import Case
 from interlock.gates.holdout import contained, holdout_of, scored, scored_sample

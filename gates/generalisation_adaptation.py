@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from interlock.artifacts.dataset_table import Rows, Table
+from interlock.artifacts.dataset.table import Rows, Table
 from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.artifacts.export import rebuild_model
 from interlock.controller.runner import Model

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from interlock.artifacts.dataset_table import Rows, Table, row_hashes
+from interlock.artifacts.dataset.table import Rows, Table, row_hashes
 from interlock.controller.signature import Floats, Mask
 from interlock.gates.case import Case
 from interlock.gates.holdout import holdout_of

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from interlock.artifacts.dataset_table import row_hashes
+from interlock.artifacts.dataset.table import row_hashes
 from interlock.gates.case import Case
 from interlock.gates.generalisation import Effects, places
 from interlock.gates.generalisation_bands import Errors

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from pydantic import Field
 
-from interlock.artifacts.dataset_table import Rows, Table
+from interlock.artifacts.dataset.table import Rows, Table
 from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.yamlfile import BadKey

@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from interlock.artifacts.dataset import stamp_of
-from interlock.artifacts.dataset_table import SKETCH_SIZE, Table
+from interlock.artifacts.dataset.table import SKETCH_SIZE, Table
 from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.controller.durable import make_folder, partial_path, sync_folder, write_atomically
 from interlock.controller.prediction import Prediction

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from interlock.artifacts.dataset_table import Table
+    from interlock.artifacts.dataset.table import Table
 
 MAX_STRAYS = 30
 

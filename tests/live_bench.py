@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from sites import merged, model, plant, slot_fields
 
-from interlock.artifacts.dataset_table import Table
+from interlock.artifacts.dataset.table import Table
 from interlock.controller.binding import Binding
 from interlock.controller.prediction import Abstention
 from interlock.controller.routing import DualGate

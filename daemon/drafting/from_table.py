@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from interlock.artifacts.data_policy import Layout
 from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.tables import BadTable, Kind, TableFile, column_names, table_format
-from interlock.artifacts.tables_source import folded, without_unit
+from interlock.artifacts.tables.source import folded, without_unit
 from interlock.controller.signature import LARGEST, Floats, Mask
 from interlock.daemon.drafting.draft import Column, Draft, covering, is_vector, vector_of
 from interlock.daemon.drafting.split import TIERS, by_blocks, by_groups, least_gap

@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from interlock.artifacts.dataset_table import Table, row_hashes
-from interlock.artifacts.dataset_tiers import coarse_hashes
+from interlock.artifacts.dataset.leaks import coarse_hashes
+from interlock.artifacts.dataset.table import Table, row_hashes
 from interlock.controller.prediction import Prediction
 from interlock.controller.routing import DualGate, Routed
 from interlock.controller.runner import Model

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from interlock.artifacts.dataset_table import row_hashes
+from interlock.artifacts.dataset.table import row_hashes
 from interlock.controller.routing import RISK_LEVELS
 from interlock.controller.runner import ModelError
 from interlock.controller.signature import Floats, Mask

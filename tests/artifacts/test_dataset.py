@@ -4,8 +4,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from interlock.artifacts import dataset_table, probes
+from interlock.artifacts import probes
 from interlock.artifacts.dataset import Dataset, Table
+from interlock.artifacts.dataset import table as dataset_table
 from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.tables import column_names, read_columns

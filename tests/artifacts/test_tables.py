@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from interlock.artifacts import tables_text
 from interlock.artifacts.data_policy import Layout
 from interlock.artifacts.tables import BadTable, TableFile, column_names, read_columns
+from interlock.artifacts.tables import text as tables_text
 
 CLEAN = {"flow": [1.5, -0.25, 1234.5], "power": [10.0, 20.0, 30.0]}
 SAVED = {

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 from scored_models import NOISE, classifier, failed, make_case, make_slot, model, plant, regressor, run, said
 
-from interlock.artifacts import dataset_table
+from interlock.artifacts.dataset import table as dataset_table
 from interlock.controller.binding import State
 from interlock.gates import accuracy
 

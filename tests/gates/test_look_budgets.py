@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from interlock.artifacts.dataset_table import Table
+from interlock.artifacts.dataset.table import Table
 from interlock.gates.looks import budgets
 
 ROWS = np.random.default_rng(0).normal(size=(60_000, 3))

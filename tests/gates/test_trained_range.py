@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from interlock.artifacts.dataset_table import Table
+from interlock.artifacts.dataset.table import Table
 from interlock.gates.trained_range import trained_ranges
 
 EVEN = np.linspace(5, 9, 3000)

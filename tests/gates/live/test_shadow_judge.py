@@ -8,7 +8,7 @@ from live_bench import TRAINING_SEED, bench, check, failed, graph, slot, steps, 
 from pydantic import ValidationError
 from sites import model
 
-from interlock.artifacts.dataset_table import Table
+from interlock.artifacts.dataset.table import Table
 from interlock.controller.binding import Binding, State
 from interlock.controller.traffic import Batch
 from interlock.gates.live.bench import Training

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from interlock.artifacts.dataset_table import Rows, Table
+from interlock.artifacts.dataset.table import Rows, Table
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.tables import BadTable, Kind, TableFile
-from interlock.artifacts.tables_cells import Doubles
-from interlock.artifacts.tables_source import MAX_CELLS
+from interlock.artifacts.tables.cells import Doubles
+from interlock.artifacts.tables.source import MAX_CELLS
 from interlock.controller.signature import Mask
 
 MAX_TRAINING_CELLS = 200_000_000  # a recipe's copy is built in memory

@@ -1,8 +1,4 @@
-"""CSV/TSV, Parquet and NPZ tables, read by column name, some rows at a time.
-
-Every column comes as float64, with NaN for a cell that is blank or is not a reading. Anything wrong with a file raises
-BadTable, whose message names the file and never quotes a cell.
-"""
+"""Opens a table of any format, finds the wanted columns in it, and gives them as numbers."""
 
 import csv
 import difflib
@@ -17,12 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from interlock.artifacts.data_policy import Layout
-from interlock.artifacts.tables_binary import NpzSource, ParquetSource
-from interlock.artifacts.tables_cells import Cells, Doubles, class_indexes, label_codes
-from interlock.artifacts.tables_source import MAX_CELLS, MAX_COLUMNS, BadTable, Source, folded, without_unit
-from interlock.artifacts.tables_text import TextSource
-
-__all__ = ["BadTable", "Kind", "TableFile", "column_names", "read_columns", "table_format"]
+from interlock.artifacts.tables.binary import NpzSource, ParquetSource
+from interlock.artifacts.tables.cells import Cells, Doubles, class_indexes, label_codes
+from interlock.artifacts.tables.source import MAX_CELLS, MAX_COLUMNS, BadTable, Source, folded, without_unit
+from interlock.artifacts.tables.text import TextSource
 
 # How a column that is not plain numbers is read: "time" as seconds, "label" as one number for each distinct label,
 # and a tuple of classes as the index of each cell's class.

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from interlock.artifacts.data_policy import Layout
-from interlock.artifacts.tables_source import MAX_LINE, BadTable, folded, without_unit
+from interlock.artifacts.tables.source import MAX_LINE, BadTable, folded, without_unit
 
 SEPARATORS = ("\t", ";", ",", "|", " ")  # a space stands for any run of blanks
 HEAD_LINES = 100

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from interlock.artifacts.data_policy import Layout
-from interlock.artifacts.tables_source import BadTable, folded
+from interlock.artifacts.tables.source import BadTable, folded
 
 Doubles = NDArray[np.float64]
 

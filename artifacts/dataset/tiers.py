@@ -10,12 +10,10 @@ from itertools import combinations
 from pathlib import Path
 from typing import Literal
 
-from interlock.artifacts.dataset_table import Rows, Table
-from interlock.artifacts.dataset_tiers import Leak, leaks
+from interlock.artifacts.dataset.leaks import Leak, leaks
+from interlock.artifacts.dataset.table import Table
 from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.artifacts.slot import Slot
-
-__all__ = ["Dataset", "Rows", "Table"]
 
 Tier = Literal["train", "validation", "holdout", "ood", "probes"]
 
@@ -59,8 +57,8 @@ class Dataset:
 
     def write_training(self, folder: Path, own: Path | None = None, altered: bool = False) -> Path:
         """Writes the file for $INTERLOCK_TRAIN. `altered` shuffles the labels among the rows, from a fixed seed."""
-        from interlock.artifacts.dataset_clean import write_clean
-        from interlock.artifacts.dataset_files import MAX_TRAINING_CELLS, open_file
+        from interlock.artifacts.dataset.clean import write_clean
+        from interlock.artifacts.dataset.files import MAX_TRAINING_CELLS, open_file
 
         path = own or self.slot.data.train
         if path is None:
@@ -118,8 +116,8 @@ class Dataset:
         return None if path is None else self._read(tier, path)
 
     def _read(self, role: str, path: Path) -> Table:
-        from interlock.artifacts.dataset_files import MAX_TRAINING_CELLS, open_file, read_table
-        from interlock.artifacts.tables_source import MAX_CELLS
+        from interlock.artifacts.dataset.files import MAX_TRAINING_CELLS, open_file, read_table
+        from interlock.artifacts.tables.source import MAX_CELLS
 
         stamp = stamp_of(path)
         if role not in self._tables or self._tables[role][0] != stamp:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from interlock.artifacts.tables_source import BATCH_CELLS, MAX_COLUMNS, MAX_UNPACKED_BYTES, BadTable
+from interlock.artifacts.tables.source import BATCH_CELLS, MAX_COLUMNS, MAX_UNPACKED_BYTES, BadTable
 
 
 class _Vectors:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from interlock.artifacts.dataset_table import Rows, Table, row_hashes
+from interlock.artifacts.dataset.table import Rows, Table, row_hashes
 from interlock.artifacts.slot import Slot
 from interlock.controller.signature import Floats
 

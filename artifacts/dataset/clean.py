@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from interlock.artifacts.dataset_files import rows_of
+from interlock.artifacts.dataset.files import rows_of
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.tables import BadTable, TableFile
-from interlock.artifacts.tables_binary import NpzSource
-from interlock.artifacts.tables_cells import Cells, Doubles
+from interlock.artifacts.tables.binary import NpzSource
+from interlock.artifacts.tables.cells import Cells, Doubles
 
 
 def write_clean(file: TableFile, slot: Slot, like: TableFile, folder: Path, altered: bool) -> Path:
