@@ -155,6 +155,11 @@ def walk_own(source: Path) -> Iterator[Entry]:
         yield from walk(parent, source.name)
 
 
+def name_of(source: Path) -> str:
+    """Of a candidate named on the command line, where it may be `.` or `..`. A link keeps its own name."""
+    return source.name if source.name not in ("", "..") else source.resolve().name
+
+
 def copy_candidate(source: Path, into: Path) -> Path:
     """Makes a private copy in the folder `into`, and returns what to export."""
     paths = []

@@ -9,7 +9,7 @@ from typing import Any
 from interlock.artifacts.confine.client import keep_private
 from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadCandidate, BadConfig, BadEnvironment
-from interlock.artifacts.intake import copy_candidate
+from interlock.artifacts.intake import copy_candidate, name_of
 from interlock.artifacts.store import digest_of, file_digest
 from interlock.controller.runner import ModelError
 from interlock.daemon.lifecycle import State
@@ -67,7 +67,7 @@ def rehearse(
     return {
         "id": candidate_id(slot.name, digest_of(files)),
         "slot": slot.name,
-        "name": candidate.name if candidate.name not in ("", "..") else candidate.resolve().name,
+        "name": name_of(candidate),
         "state": State.STAGING if status == "pass" else State.QUARANTINE,
         "status": status,
         "reason": summary(verdict.gates),

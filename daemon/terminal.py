@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from shutil import get_terminal_size
 from typing import Any
 
-import typer
+import click
 
 _COLOURS = {
     **dict.fromkeys(("pass", "STAGING", "PROMOTED"), "green"),
@@ -30,7 +30,7 @@ def when(at: float) -> str:
 
 
 def _painted(word: str, width: int = 0) -> str:
-    return typer.style(word.ljust(width), fg=_COLOURS[word], bold=True) if word in _COLOURS else word.ljust(width)
+    return click.style(word.ljust(width), fg=_COLOURS[word], bold=True) if word in _COLOURS else word.ljust(width)
 
 
 def print_error(error: Exception) -> None:
@@ -46,7 +46,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     lines = [list(header), *([inert(cell) for cell in row] for row in rows)]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header) - 1)]
     room = max(20, get_terminal_size().columns - sum(widths) - 2 * len(widths)) if sys.stdout.isatty() else sys.maxsize
-    typer.echo(
+    click.echo(
         "\n".join(
             "  ".join([*map(_painted, cells, widths), last if len(last) <= room else last[: room - 3] + "..."]).rstrip()
             for *cells, last in lines
@@ -56,26 +56,26 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 def print_verdict(verdict: Mapping[str, Any], every_check: bool = False) -> None:
     """`verdict` is what `check --json` and `show --json` print."""
-    typer.echo(f"{_painted(verdict['state'])}  {inert(verdict['name'])}  ({verdict['id']}, {inert(verdict['slot'])})")
+    click.echo(f"{_painted(verdict['state'])}  {inert(verdict['name'])}  ({verdict['id']}, {inert(verdict['slot'])})")
     for line in filter(None, [verdict.get("reason"), verdict.get("progress"), *verdict.get("notes", ())]):
         _paragraph(line, "")
-    typer.echo()
+    click.echo()
     for gate in [*verdict["gates"], *verdict.get("trials", ())]:
         checks = [check for check in gate["checks"] if every_check or not check["passed"]]
         passed = sum(check["passed"] for check in gate["checks"])
         count = f"{passed} of {len(gate['checks'])} checks" if gate["checks"] else ""
         remark = "; ".join(filter(None, [count, inert(gate["note"])]))
-        typer.echo(f"  {gate['name']:<16} {_painted(gate['status'], 8)} {remark}".rstrip())
+        click.echo(f"  {gate['name']:<16} {_painted(gate['status'], 8)} {remark}".rstrip())
         for check in checks if every_check else checks[:_CHECKS_SHOWN]:
             mark = "ok" if check["passed"] else "?" if check["blocked"] else "x"
             _paragraph(f"{mark} {check['message']}", " " * 6)
         if not every_check and len(checks) > _CHECKS_SHOWN:
-            typer.echo(f"      and {len(checks) - _CHECKS_SHOWN} more; --all shows every check")
+            click.echo(f"      and {len(checks) - _CHECKS_SHOWN} more; --all shows every check")
 
 
 def _paragraph(text: str, indent: str) -> None:
     width = get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    typer.echo(textwrap.fill(inert(text), width, initial_indent=indent, subsequent_indent=indent + "  "))
+    click.echo(textwrap.fill(inert(text), width, initial_indent=indent, subsequent_indent=indent + "  "))
 
 
 class Progress:

@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import typer
+import click
 
 from interlock.artifacts.confine.libc import PR_SET_PDEATHSIG, prctl
 from interlock.artifacts.errors import BadEnvironment, Refused
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 def heading(text: str) -> None:
-    typer.secho(f"\n{text}", bold=True)
+    click.secho(f"\n{text}", bold=True)
 
 
 def expect(held: object, what: str) -> None:
@@ -93,8 +93,8 @@ class Daemon:
         typed = shlex.join(["interlock", *arguments])
         done = subprocess.run([*INTERLOCK, *arguments], cwd=self.folder, capture_output=True, text=True)
         if not quiet:
-            typer.secho(f"  $ {typed}", fg="cyan")
-            typer.echo("".join(f"  {line}".rstrip() + "\n" for line in done.stdout.splitlines()), nl=False)
+            click.secho(f"  $ {typed}", fg="cyan")
+            click.echo("".join(f"  {line}".rstrip() + "\n" for line in done.stdout.splitlines()), nl=False)
         expect(done.returncode == 0, f"`{typed}` to succeed; it said: {done.stderr.strip()}")
 
     def drop(self, slot: str, candidate: Path) -> None:
@@ -130,11 +130,11 @@ class Daemon:
     def serve(self) -> None:
         """Returns on Ctrl-C."""
         heading(f"The daemon stays up at http://{self.site.listen}/ until Ctrl-C. In another terminal:")
-        typer.echo(f"  cd {shlex.quote(str(self.folder))} && interlock status")
+        click.echo(f"  cd {shlex.quote(str(self.folder))} && interlock status")
         try:
             self.until(lambda: None, "Ctrl-C", float("inf"))
         except KeyboardInterrupt:
-            typer.echo()
+            click.echo()
 
 
 def run_recipe(folder: Path, recipe: list[str], train: Path) -> None:

@@ -1,14 +1,12 @@
 """What the pages point to must exist: files, headings, commands and their options."""
 
-import importlib
-import pkgutil
 import re
 from pathlib import Path
 
 import pytest
-import typer
+from click.testing import CliRunner
 
-from interlock.daemon import commands
+from interlock.daemon.cli import load_commands
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(str(path.relative_to(ROOT)) for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")))
@@ -47,9 +45,7 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_every_command_and_option_that_a_page_shows_exists():
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}")
-    found = typer.main.get_command(commands.app).commands
+    found = load_commands().commands
     found = found | found["shadow"].commands
     known = {name: {option for each in command.params for option in each.opts} for name, command in found.items()}
     for name in PAGES:
@@ -57,3 +53,9 @@ def test_every_command_and_option_that_a_page_shows_exists():
         for command, rest in COMMAND.findall(text):
             assert command in known, f"{name}: interlock {command}"
             assert set(re.findall(r"(?<!\S)--[a-z-]+", rest)) <= known[command], f"{name}: {command}{rest}"
+
+
+def test_the_list_of_commands_cuts_no_summary_short():
+    listing = CliRunner().invoke(load_commands(), ["--help"], terminal_width=78).output.partition("Commands:")[2]
+    assert "rollback" in listing
+    assert "..." not in listing

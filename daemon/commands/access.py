@@ -1,27 +1,24 @@
 """Commands that give and take away access."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from interlock.artifacts.errors import BadConfig
-from interlock.daemon.commands import Config, SlotName, app
-from interlock.daemon.commands.operate import Reason, call
+from interlock.daemon.commands import a_path, app, config_option, reason_option, slot_argument
+from interlock.daemon.commands.operate import call
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
-Out = Annotated[Path, typer.Option(file_okay=False, help="The folder to write.")]
+out_option = click.option("--out", type=a_path(file_okay=False), required=True, help="The folder to write.")
 
 
 @app.command()
-def enroll(
-    slot: SlotName,
-    name: Name,
-    out: Out,
-    config: Config = None,
-    url: Annotated[str | None, typer.Option(help="The daemon's address, as the controller sees it.")] = None,
-) -> None:
-    """Give a controller its controller.yaml, the trust root and a token for this slot alone."""
+@slot_argument
+@click.argument("name")
+@out_option
+@config_option
+@click.option("--url", help="The daemon's address, as the controller sees it.")
+def enroll(slot: str, name: str, out: Path, config: Path | None, url: str | None) -> None:
+    """Give a controller its config, trust root and token. The token is for this slot alone."""
     from interlock.controller.config import BadControllerConfig, write_enrolment
     from interlock.controller.signature import Signature
 
@@ -40,12 +37,15 @@ def enroll(
         )
     except BadControllerConfig as error:
         raise BadConfig(str(error)) from None
-    typer.echo(f"wrote {path}; copy the folder to the machine, and keep its token private")
+    click.echo(f"wrote {path}; copy the folder to the machine, and keep its token private")
 
 
-@app.command("enroll-reader")
-def enroll_reader(name: Name, out: Out, config: Config = None) -> None:
-    """Give Prometheus or a person a read-only token for /metrics and the pages. Needed off loopback."""
+@app.command()
+@click.argument("name")
+@out_option
+@config_option
+def enroll_reader(name: str, out: Path, config: Path | None) -> None:
+    """Give Prometheus or a person a read-only token. Off loopback, /metrics and the pages need one."""
     from interlock.controller.durable import write_atomically
 
     out.mkdir(parents=True, exist_ok=True)
@@ -53,16 +53,15 @@ def enroll_reader(name: Name, out: Out, config: Config = None) -> None:
     write_atomically(out / "token", grant["token"].encode(), 0o600)
     if grant["certificate"]:
         write_atomically(out / "daemon.pem", grant["certificate"].encode())
-    typer.echo(f"wrote {out / 'token'}")
+    click.echo(f"wrote {out / 'token'}")
 
 
 @app.command()
-def revoke(
-    name: Name,
-    reason: Reason,
-    config: Config = None,
-    slot: Annotated[str, typer.Option(help="The controller's slot. Leave it out for a reader.")] = "",
-) -> None:
+@click.argument("name")
+@reason_option
+@config_option
+@click.option("--slot", default="", help="The controller's slot. Leave it out for a reader.")
+def revoke(name: str, reason: str, config: Path | None, slot: str) -> None:
     """Stop a token from working."""
     call(config, "/revoke", slot=slot, name=name, reason=reason)
-    typer.echo(f"{name} is revoked")
+    click.echo(f"{name} is revoked")

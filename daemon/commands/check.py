@@ -3,22 +3,28 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from interlock.daemon.commands import AllChecks, Json, app, exit_for
+from interlock.daemon.commands import (
+    a_path,
+    all_checks_option,
+    app,
+    candidate_argument,
+    exit_for,
+    json_option,
+    slot_file_argument,
+)
 from interlock.daemon.terminal import Progress, print_json, print_verdict
 
 
 @app.command()
-def check(
-    slot: Annotated[Path, typer.Argument(metavar="SLOT.yaml")],
-    candidate: Annotated[Path, typer.Argument(exists=True, help="A folder, an archive or a model file.")],
-    incumbent: Annotated[Path | None, typer.Option(exists=True, help="A candidate to compare with.")] = None,
-    as_json: Json = False,
-    every_check: AllChecks = False,
-) -> None:
+@slot_file_argument
+@candidate_argument
+@click.option("--incumbent", type=a_path(exists=True), help="A candidate to compare with.")
+@json_option
+@all_checks_option
+def check(slot: Path, candidate: Path, incumbent: Path | None, as_json: bool, every_check: bool) -> None:
     """Run the gates on a candidate, with no daemon and no record."""
     from interlock.artifacts.confine.client import warm_up
 
@@ -29,4 +35,4 @@ def check(
     with tempfile.TemporaryDirectory(prefix="interlock-") as scratch, Progress() as progress:
         verdict = rehearse(slot, candidate, incumbent, Path(scratch), progress)
     print_json(verdict) if as_json else print_verdict(verdict, every_check)
-    raise exit_for(verdict["status"])
+    exit_for(verdict["status"])

@@ -3,47 +3,66 @@
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from interlock.artifacts.errors import BadConfig
-from interlock.daemon.commands import app
+from interlock.daemon.commands import a_path, app
 from interlock.daemon.terminal import inert
 
-Texts = list[str] | None
+Texts = tuple[str, ...]
+
+_BOUNDS = "NAME=LOW:HIGH"
 
 
 def _names(given: Texts) -> list[str]:
-    return [name.strip() for text in given or () for name in text.split(",") if name.strip()]
+    return [name.strip() for text in given for name in text.split(",") if name.strip()]
 
 
 @app.command()
+@click.argument("folder", type=a_path(file_okay=False), metavar="DIR", help="A new site, or one to add to.")
+@click.option("--data", type=a_path(), multiple=True, metavar="TABLE", help="Repeat it for several files.")
+@click.option("--outputs", multiple=True, metavar="NAMES", help="What the model predicts, with commas.")
+@click.option("--inputs", multiple=True, metavar="NAMES", help="In the model's order. Default: the rest.")
+@click.option("--ignore", multiple=True, metavar="NAMES", help="Columns that are not inputs.")
+@click.option("--name", help="The slot's. Default: that of the first output.")
+@click.option("--range", "ranges", multiple=True, metavar=_BOUNDS, help="All that a sensor can report. * names all.")
+@click.option("--limits", multiple=True, metavar=_BOUNDS, help="The hardware's limits on an output.")
+@click.option("--time", metavar="NAME|none", help="The column that orders the rows.")
+@click.option("--group", metavar="NAME|none", help="Each row's shot, unit or episode.")
+@click.option("--block", type=click.IntRange(2), help="Rows in a block, where there is no group.")
+@click.option("--classify", is_flag=True, help="The output's numbers are classes.")
+@click.option("--classes", multiple=True, metavar="NAMES", help="In the order of the model's scores.")
+@click.option("--columns", multiple=True, metavar="NAMES", help="Every column, if there is no header.")
+@click.option("--decimal", help="The decimal mark, where 1,234 reads both ways.")
+@click.option("--encoding", default="utf-8-sig", help="Of a text table. Default: UTF-8.")
+@click.option("--time-format", help="For dates that read both ways: %d/%m/%Y %H:%M.")
+@click.option("--missing", multiple=True, metavar="NUMBERS", help="Marks of a bad reading, such as -9999.")
+@click.option("--env", help="A Gymnasium id or module:factory, in place of labels.")
+@click.option("--policy", type=a_path(exists=True), help="With --env: a candidate to record.")
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", file_okay=False, help="A new site, or one to add to.")],
-    data: Annotated[list[Path] | None, typer.Option(metavar="TABLE", help="Repeat it for several files.")] = None,
-    outputs: Annotated[Texts, typer.Option(metavar="NAMES", help="What the model predicts, with commas.")] = None,
-    inputs: Annotated[Texts, typer.Option(metavar="NAMES", help="In the model's order. Default: the rest.")] = None,
-    ignore: Annotated[Texts, typer.Option(metavar="NAMES", help="Columns that are not inputs.")] = None,
-    name: Annotated[str | None, typer.Option(help="The slot's. Default: that of the first output.")] = None,
-    ranges: Annotated[
-        Texts, typer.Option("--range", metavar="NAME=LOW:HIGH", help="All that a sensor can report. * names all.")
-    ] = None,
-    limits: Annotated[Texts, typer.Option(metavar="NAME=LOW:HIGH", help="The hardware's limits on an output.")] = None,
-    time: Annotated[str | None, typer.Option(metavar="NAME|none", help="The column that orders the rows.")] = None,
-    group: Annotated[str | None, typer.Option(metavar="NAME|none", help="Each row's shot, unit or episode.")] = None,
-    block: Annotated[int | None, typer.Option(min=2, help="Rows in a block, where there is no group.")] = None,
-    classify: Annotated[bool, typer.Option("--classify", help="The output's numbers are classes.")] = False,
-    classes: Annotated[Texts, typer.Option(metavar="NAMES", help="In the order of the model's scores.")] = None,
-    columns: Annotated[Texts, typer.Option(metavar="NAMES", help="Every column, if there is no header.")] = None,
-    decimal: Annotated[str | None, typer.Option(help="The decimal mark, where 1,234 reads both ways.")] = None,
-    encoding: Annotated[str, typer.Option(help="Of a text table.", show_default="UTF-8")] = "utf-8-sig",
-    time_format: Annotated[str | None, typer.Option(help="For dates that read both ways: %d/%m/%Y %H:%M.")] = None,
-    missing: Annotated[Texts, typer.Option(metavar="NUMBERS", help="Marks of a bad reading, such as -9999.")] = None,
-    env: Annotated[str | None, typer.Option(help="A Gymnasium id or module:factory, in place of labels.")] = None,
-    policy: Annotated[Path | None, typer.Option(exists=True, help="With --env: a candidate to record.")] = None,
+    folder: Path,
+    data: tuple[Path, ...],
+    outputs: Texts,
+    inputs: Texts,
+    ignore: Texts,
+    name: str | None,
+    ranges: Texts,
+    limits: Texts,
+    time: str | None,
+    group: str | None,
+    block: int | None,
+    classify: bool,
+    classes: Texts,
+    columns: Texts,
+    decimal: str | None,
+    encoding: str,
+    time_format: str | None,
+    missing: Texts,
+    env: str | None,
+    policy: Path | None,
 ) -> None:
-    """Draft a site, its keys and a slot, from a labelled table or from a simulator."""
+    """Draft a site and a slot, from a table or a simulator."""
     from interlock.artifacts.data_policy import Layout
     from interlock.artifacts.yamlfile import FILL_IN, Document
     from interlock.controller.names import checked_name
@@ -68,22 +87,22 @@ def init(
     if env:
         from interlock.daemon.drafting.from_env import draft_from_env
 
-        draft = draft_from_env(name, env, data or [], policy, layout)
+        draft = draft_from_env(name, env, list(data), policy, layout)
     else:
         named = _names(inputs), _names(ignore)
         draft = draft_from_tables(
-            name, Request(data or [], wanted, *named, time, group, _names(classes), classify, block, layout)
+            name, Request(list(data), wanted, *named, time, group, _names(classes), classify, block, layout)
         )
-    draft.inputs = with_bounds(draft.inputs, ranges or (), "--range")
-    draft.outputs = with_bounds(draft.outputs, limits or (), "--limits")
+    draft.inputs = with_bounds(draft.inputs, ranges, "--range")
+    draft.outputs = with_bounds(draft.outputs, limits, "--limits")
     slot_file = write_site(folder, name, draft)
 
     for line in (f"Wrote {slot_file}, with {len(draft.inputs)} inputs.", *draft.notes):
-        typer.echo(inert(line))
+        click.echo(inert(line))
     if unfilled := draft.unfilled:
         listed = ", ".join(unfilled[:12]) + (f" and {len(unfilled) - 12} more" if len(unfilled) > 12 else "")
-        typer.echo(inert(f"Replace each {FILL_IN} in it: {listed}."))
-        typer.echo("Data cannot tell a sensor's range or the hardware's limits. The slot is refused until then.")
+        click.echo(inert(f"Replace each {FILL_IN} in it: {listed}."))
+        click.echo("Data cannot tell a sensor's range or the hardware's limits. The slot is refused until then.")
     for problem in [] if unfilled else problems(slot_file):
-        typer.secho(inert(f"Still to mend: {problem}"), fg="yellow")
-    typer.echo(inert(f"Then: interlock check {shlex.quote(str(slot_file))} CANDIDATE"))
+        click.secho(inert(f"Still to mend: {problem}"), fg="yellow")
+    click.echo(inert(f"Then: interlock check {shlex.quote(str(slot_file))} CANDIDATE"))

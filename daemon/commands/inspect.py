@@ -1,11 +1,19 @@
 """Commands that read the ledger. They work while the daemon is down."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from interlock.daemon.commands import AllChecks, CandidateId, Config, Json, SlotName, app
+from interlock.daemon.commands import (
+    a_path,
+    all_checks_option,
+    app,
+    config_option,
+    id_argument,
+    json_option,
+    slot_argument,
+)
 from interlock.daemon.terminal import inert, print_json, print_table, print_verdict, when
 
 if TYPE_CHECKING:
@@ -27,11 +35,10 @@ def open_state(config: Path | None) -> tuple["StateFolder", "Reader"]:
 
 
 @app.command()
-def status(
-    config: Config = None,
-    as_json: Json = False,
-    everything: Annotated[bool, typer.Option("--all", help="List old candidates too.")] = False,
-) -> None:
+@config_option
+@json_option
+@click.option("--all", "everything", is_flag=True, help="List old candidates too.")
+def status(config: Path | None, as_json: bool, everything: bool) -> None:
     """What is live, what waits for you, and what is wrong."""
     from interlock.daemon.client import daemon_runs
     from interlock.daemon.views import status_view
@@ -41,15 +48,15 @@ def status(
     if as_json:
         return print_json(view)
     if not view["running"]:
-        typer.secho("The daemon is not running. Controllers keep the models that they have.\n", fg="yellow")
+        click.secho("The daemon is not running. Controllers keep the models that they have.\n", fg="yellow")
     for alert in view["alerts"]:
-        typer.secho(inert(f"ALERT {alert['slot'] or 'site'}: {alert['message']}"), fg="red")
+        click.secho(inert(f"ALERT {alert['slot'] or 'site'}: {alert['message']}"), fg="red")
     print_table(("SLOT", "LIVE", "RELEASE", "LOOKS LEFT", "NEXT"), map(_slot_row, view["slots"]))
     rows = view["candidates"]
     settled = [row for row in rows if row["state"] in ("RETIRED", "QUARANTINE")]
     settled.sort(key=lambda row: row["changed_at"])
     hidden = set() if everything else {id(row) for row in settled[:-_SETTLED_SHOWN]}
-    typer.echo()
+    click.echo()
     print_table(
         ("ID", "SLOT", "NAME", "STATE", "SINCE", "WHY"),
         (
@@ -59,9 +66,9 @@ def status(
         ),
     )
     if hidden:
-        typer.echo(f"and {len(hidden)} older; --all lists them")
+        click.echo(f"and {len(hidden)} older; --all lists them")
     if fleet := [_controller_row(slot, each) for slot in view["slots"] for each in slot["controllers"]]:
-        typer.echo()
+        click.echo()
         print_table(("CONTROLLER", "SLOT", "RUNS", "RELEASE", "LAST HEARD", "NOTE"), fleet)
     return None
 
@@ -96,7 +103,11 @@ def _controller_row(slot: dict[str, Any], report: dict[str, Any]) -> list[object
 
 
 @app.command()
-def show(candidate: CandidateId, config: Config = None, as_json: Json = False, every_check: AllChecks = False) -> None:
+@id_argument
+@config_option
+@json_option
+@all_checks_option
+def show(candidate: str, config: Path | None, as_json: bool, every_check: bool) -> None:
     """A candidate's verdict, gate by gate."""
     from interlock.daemon.views import candidate_view
 
@@ -109,7 +120,10 @@ def show(candidate: CandidateId, config: Config = None, as_json: Json = False, e
 
 
 @app.command()
-def history(slot: SlotName, config: Config = None, as_json: Json = False) -> None:
+@slot_argument
+@config_option
+@json_option
+def history(slot: str, config: Path | None, as_json: bool) -> None:
     """Everything that happened in a slot: when, by whom and why."""
     from interlock.daemon.views import describe
 
@@ -125,16 +139,15 @@ def history(slot: SlotName, config: Config = None, as_json: Json = False) -> Non
 
 
 @app.command()
-def report(
-    candidate: CandidateId,
-    config: Config = None,
-    out: Annotated[Path | None, typer.Option(dir_okay=False, help="Default: report-<id>.html.")] = None,
-) -> None:
-    """Write a candidate's evidence as one self-contained HTML file."""
+@id_argument
+@config_option
+@click.option("--out", type=a_path(dir_okay=False), help="Default: report-<id>.html.")
+def report(candidate: str, config: Path | None, out: Path | None) -> None:
+    """Write a candidate's evidence as one HTML file."""
     from interlock.daemon.report import report
 
     state, reader = open_state(config)
     found = reader.find(candidate)
     path = out or Path(f"report-{found.id}.html")
     path.write_text(report(reader, state, found), encoding="utf-8")
-    typer.echo(path)
+    click.echo(path)

@@ -1,24 +1,24 @@
+"""`interlock install`."""
+
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from interlock.daemon.commands import app
+from interlock.daemon.commands import a_path, app
 
 
 @app.command()
-def install(
-    controller: Annotated[bool, typer.Option("--controller", help="For a machine that only pulls models.")] = False,
-    root: Annotated[Path, typer.Option(file_okay=False, help="Install into this tree, such as an image.")] = Path("/"),
-) -> None:
+@click.option("--controller", is_flag=True, help="For a machine that only pulls models.")
+@click.option("--root", type=a_path(file_okay=False), default="/", help="Install into this tree, such as an image.")
+def install(controller: bool, root: Path) -> None:
     """Install the systemd unit, its users, folders and keys. Run it again after an upgrade."""
     from interlock.daemon import installation
 
     for step in installation.install(root.resolve(), controller):
-        typer.echo(step)
+        click.echo(step)
     if controller:
-        typer.echo("next: copy the folder from `interlock enroll` to /var/lib/interlock-pull/NAME, and then run")
-        typer.echo("  systemctl enable --now interlock-pull@NAME")
+        click.echo("next: copy the folder from `interlock enroll` to /var/lib/interlock-pull/NAME, and then run")
+        click.echo("  systemctl enable --now interlock-pull@NAME")
     else:
-        typer.echo("next: put slot files in /etc/interlock/slots and holdouts in /etc/interlock/data, and then run")
-        typer.echo("  interlock doctor && systemctl enable --now interlock")
+        click.echo("next: put slot files in /etc/interlock/slots and holdouts in /etc/interlock/data, and then run")
+        click.echo("  interlock doctor && systemctl enable --now interlock")

@@ -2,22 +2,18 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from interlock.daemon.commands import Config, app
+from interlock.daemon.commands import a_path, app, config_option
 
 
-@app.command("rotate-keys")
-def rotate_keys(
-    config: Config = None,
-    root_key: Annotated[Path | None, typer.Option(help="The root key, if it is kept offline.")] = None,
-    replace_root: Annotated[
-        bool, typer.Option("--replace-root", help="Replace the root key too, in its file.")
-    ] = False,
-    folder: Annotated[Path | None, typer.Option(help="The folder of signing.json. Default: the site's.")] = None,
-) -> None:
+@app.command()
+@config_option
+@click.option("--root-key", type=a_path(), help="The root key, if it is kept offline.")
+@click.option("--replace-root", is_flag=True, help="Replace the root key too, in its file.")
+@click.option("--folder", type=a_path(), help="The folder of signing.json. Default: the site's.")
+def rotate_keys(config: Path | None, root_key: Path | None, replace_root: bool, folder: Path | None) -> None:
     """Replace the key that signs releases. Controllers follow by themselves."""
     from interlock.artifacts import keys
     from interlock.daemon.site import load_site

@@ -1,21 +1,20 @@
 """`interlock pull`, which runs on the machine."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from interlock.daemon.commands import app
+from interlock.daemon.commands import a_path, app
 
 
 @app.command()
-def pull(
-    config: Annotated[Path, typer.Option("--config", "-c", help="From `interlock enroll`.")] = Path("controller.yaml"),
-    once: Annotated[bool, typer.Option("--once", help="Pull once and exit.")] = False,
-    revert: Annotated[bool, typer.Option("--revert", help="Go back one model, with no daemon, and hold.")] = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Lift the hold of --revert, and pull once.")] = False,
-) -> None:
-    """On a machine: verify, self-test and install its slot's releases in current/."""
+@click.option("--config", "-c", type=a_path(), default="controller.yaml", help="From `interlock enroll`.")
+@click.option("--once", is_flag=True, help="Pull once and exit.")
+@click.option("--revert", is_flag=True, help="Go back one model, with no daemon, and hold.")
+@click.option("--resume", is_flag=True, help="Lift the hold of --revert, and pull once.")
+def pull(config: Path, once: bool, revert: bool, resume: bool) -> None:
+    """On a machine: verify, self-test and install releases. They go in current/, beside the config."""
     from interlock.controller import sidecar
 
-    raise typer.Exit(sidecar.pull(config, once, revert, resume))
+    sys.exit(sidecar.pull(config, once, revert, resume))

@@ -1,13 +1,17 @@
-import typer
+"""`interlock run`."""
 
-from interlock.daemon.commands import Config, app
+import sys
+from pathlib import Path
+
+from interlock.daemon.commands import app, config_option
 from interlock.daemon.terminal import print_error
 
 EX_CONFIG = 78
 
 
 @app.command()
-def run(config: Config = None) -> None:
+@config_option
+def run(config: Path | None) -> None:
     """Run the daemon in the foreground. Exits 78 on a bad config."""
     from interlock.artifacts.errors import BadConfig
     from interlock.daemon import process
@@ -17,4 +21,4 @@ def run(config: Config = None) -> None:
         process.run(find_site(config))
     except BadConfig as error:
         print_error(error)
-        raise typer.Exit(EX_CONFIG) from None
+        sys.exit(EX_CONFIG)

@@ -1,23 +1,23 @@
 """`interlock shadow feed`."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from interlock.daemon.commands import Config, SlotName, app
+from interlock.daemon.commands import a_path, app, config_option, slot_argument
 
-shadow = typer.Typer(help="Give recorded traffic to a slot's shadow.", no_args_is_help=True, rich_markup_mode=None)
-app.add_typer(shadow, name="shadow")
+
+@app.group()
+def shadow() -> None:
+    """Give recorded traffic to a slot's shadow."""
 
 
 @shadow.command()
-def feed(
-    slot: SlotName,
-    table: Annotated[Path, typer.Argument(help="CSV, Parquet or NPZ.")],
-    config: Config = None,
-) -> None:
-    """Send a table as traffic: the inputs, `acted_<output>`, and `<output>` where it was measured."""
+@slot_argument
+@click.argument("table", type=a_path(), help="CSV, Parquet or NPZ.")
+@config_option
+def feed(slot: str, table: Path, config: Path | None) -> None:
+    """Send a table as traffic. It holds the inputs, `acted_<output>`, and `<output>` where it was measured."""
     from interlock.daemon.feed import feed_table
     from interlock.daemon.site import load_site
 

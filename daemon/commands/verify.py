@@ -4,30 +4,35 @@ import functools
 import json
 import math
 import os
+import sys
 import time
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from interlock.artifacts.errors import BadConfig
-from interlock.daemon.commands import BAD_USAGE, REFUSED, Json, app
+from interlock.daemon.commands import BAD_USAGE, REFUSED, a_path, app, json_option
 
 # Many models under this size stay loaded, because tables come back to them.
 _SMALL_BYTES = 4 * 2**20
-_INSTANCES = typer.Option(metavar="FILE.csv", help="Many properties: a table with the columns onnx, vnnlib, timeout_s.")
 
 
 @app.command()
+@click.argument("model", type=a_path(), required=False, metavar="[MODEL.onnx]")
+@click.argument("spec", type=a_path(), required=False, metavar="[SPEC.vnnlib]")
+@click.option(
+    "--instances", type=a_path(), metavar="FILE.csv", help="Many properties, in the columns onnx, vnnlib and timeout_s."
+)
+@click.option("--timeout", type=float, help="Seconds per property: 300 by default, and a cap on a table's timeout_s.")
+@click.option("--threads", type=click.IntRange(1, 256), help="Default: one per core.")
+@json_option
 def verify(
-    model: Annotated[Path | None, typer.Argument(metavar="MODEL.onnx", show_default=False)] = None,
-    spec: Annotated[Path | None, typer.Argument(metavar="SPEC.vnnlib", show_default=False)] = None,
-    instances: Annotated[Path | None, _INSTANCES] = None,
-    timeout: Annotated[
-        float | None, typer.Option(help="Seconds per property: 300 by default, and a cap on a table's timeout_s.")
-    ] = None,
-    threads: Annotated[int | None, typer.Option(min=1, max=256, help="Default: one per core.")] = None,
-    as_json: Json = False,
+    model: Path | None,
+    spec: Path | None,
+    instances: Path | None,
+    timeout: float | None,
+    threads: int | None,
+    as_json: bool,
 ) -> None:
     """Prove or refute VNN-LIB properties of an ONNX model. Exits with 1 unless all of them hold."""
     if (instances is None) == (model is None) or (model is None) != (spec is None):
@@ -69,4 +74,4 @@ def verify(
         print(f"{verdict.result:9}{seconds:8.3f} s  {row.onnx}  {row.vnnlib}  {verdict.reason}".rstrip(), flush=True)
         if verdict.counterexample is not None and instances is None:
             print("\n".join(f"  X_{index} = {value!r}" for index, value in enumerate(verdict.counterexample)))
-    raise typer.Exit(status)
+    sys.exit(status)

@@ -6,9 +6,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 import torch
-import typer
 
 from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadEnvironment
@@ -44,11 +44,11 @@ def tell(folder: Path) -> int:
         _report(gates["export"]["evidence"]["seeds"], gates["rollout"])
         heading("A second look at the same targets")
         daemon.drop(slot.name, folder / "second-try")
-        typer.echo(f"  {daemon.until(lambda: _refusal(daemon, 'second-try'), 'the second look to be refused')}")
+        click.echo(f"  {daemon.until(lambda: _refusal(daemon, 'second-try'), 'the second look to be refused')}")
         policy = _judged_model(daemon, verdict["id"])
     heading(f"A memory of {ENTRIES:,} past actions behind the dual gate, with that policy as its fallback")
     _try_memory(slot, policy, folder)
-    typer.echo("\nAll of this is simulated, and says nothing about a real arm.")
+    click.echo("\nAll of this is simulated, and says nothing about a real arm.")
     return 0
 
 
@@ -65,14 +65,14 @@ def _lay_out(folder: Path) -> Path:
 def _train(folder: Path, slots: Path) -> None:
     torch.set_num_threads(1)
     seen, asked = cloning.demonstrations()
-    typer.echo(f"  recorded {len(seen):,} steps of a scripted teacher, on {cloning.EPISODES} training targets")
+    click.echo(f"  recorded {len(seen):,} steps of a scripted teacher, on {cloning.EPISODES} training targets")
     cloning.save(cloning.clone(seen, asked, seed=0, updates=0), slots / "untrained.pt2")
     names = [f"seed-{seed}.pt2" for seed in range(SEEDS)]
     for name in ("cloned", "second-try"):
         (folder / name).mkdir()
     for seed, name in enumerate(names):
         cloning.save(cloning.clone(seen, asked, seed), folder / "cloned" / name)
-        typer.echo(f"  cloned a 41-256-256-6 policy from seed {seed}")
+        click.echo(f"  cloned a 41-256-256-6 policy from seed {seed}")
     (folder / "cloned" / "candidate.yaml").write_text(f"seeds: [{', '.join(names)}]\n{PREDICTION}")
     cloning.save(cloning.clone(seen, asked, SEEDS, updates=50), folder / "second-try" / "model.pt2")
     (folder / "second-try" / "candidate.yaml").write_text("model: model.pt2\n")
@@ -85,15 +85,15 @@ def _report(seeds: list[dict[str, Any]], rollout: dict[str, Any]) -> None:
         for seed in seeds
     ]
     chosen = next(seed["name"] for seed in seeds if seed["chosen"])
-    typer.echo(f"\n  {'':12}{'validation':>11}{'sealed':>8}{'first failure':>15}{'tracking error, m':>22}")
+    click.echo(f"\n  {'':12}{'validation':>11}{'sealed':>8}{'first failure':>15}{'tracking error, m':>22}")
     for name, validation, role in (*rows, ("untrained", "", "baseline"), ("teacher", "", "reference")):
         score = actors[role]
         sealed, error = f"{score['successes']}/{count}", "{mean:.3f} (sd {sd:.3f})".format(**score["tracking_error"])
         mark = "  the median: it bears the verdict" if name == chosen else ""
-        typer.echo(f"  {name:12}{validation:>11}{sealed:>8}{score['first_failure_horizon']:>15}{error:>22}{mark}")
-    typer.echo()
+        click.echo(f"  {name:12}{validation:>11}{sealed:>8}{score['first_failure_horizon']:>15}{error:>22}{mark}")
+    click.echo()
     for check in rollout["checks"]:
-        typer.echo(f"  {'ok' if check['passed'] else 'x '} {check['message']}")
+        click.echo(f"  {'ok' if check['passed'] else 'x '} {check['message']}")
 
 
 def _refusal(daemon: Daemon, name: str) -> str | None:
@@ -133,27 +133,27 @@ def _try_memory(slot: SlotPolicy, policy: Model, folder: Path) -> None:
         differences.append(np.abs(command - acted)[routed.admitted].max(axis=1, initial=0) / 2)
     eligible = _print_reasons("with no authority", reasons)
     difference = float(np.quantile(np.concatenate(differences), 0.95)) if eligible else float("nan")
-    typer.echo(f"  p95 difference from the policy: {difference:.3f} of the limits' span")
+    click.echo(f"  p95 difference from the policy: {difference:.3f} of the limits' span")
     limits = f"an eligible rate of {slot.shadow.min_eligible:.0%} and a difference of {slot.shadow.max_difference:g}"
     if not (eligible >= slot.shadow.min_eligible and difference <= slot.shadow.max_difference):
-        typer.echo(f"  It misses the limits, {limits}. Nothing is routed, so there are no paired results.")
+        click.echo(f"  It misses the limits, {limits}. Nothing is routed, so there are no paired results.")
         return
-    typer.echo(f"  It meets the limits, {limits}, so it may act.\n")
+    click.echo(f"  It meets the limits, {limits}, so it may act.\n")
     scores = play(3, 24, policy=Recorder(policy), routed=router)
     _print_reasons("acting", router.reasons)
     for name, score in scores.items():
         error = score.to_json()["tracking_error"]["mean"]
-        typer.echo(f"  {name}: {score.successes}/24 targets reached, tracking error {error:.3f} m")
+        click.echo(f"  {name}: {score.successes}/24 targets reached, tracking error {error:.3f} m")
     checks = protection(scores["routed"], scores["policy"], "policy", rollout)
     for check in checks:
-        typer.echo(f"  {'ok' if check.passed else 'x '} routed: {check.message}")
-    typer.echo(f"  decision: {'accept' if all(check.passed for check in checks) else 'protect the policy'}")
+        click.echo(f"  {'ok' if check.passed else 'x '} routed: {check.message}")
+    click.echo(f"  decision: {'accept' if all(check.passed for check in checks) else 'protect the policy'}")
 
 
 def _print_reasons(mode: str, reasons: Counter[str]) -> float:
     rate = reasons["admitted"] / reasons.total()
-    typer.echo(f"  {mode}: eligible on {reasons['admitted']:,} of {reasons.total():,} steps ({rate:.1%}); rejected by")
+    click.echo(f"  {mode}: eligible on {reasons['admitted']:,} of {reasons.total():,} steps ({rate:.1%}); rejected by")
     for name, count in reasons.most_common():
         if name != "admitted":
-            typer.echo(f"    {name:<16}{count:>7,}")
+            click.echo(f"    {name:<16}{count:>7,}")
     return rate

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import typer
+import click
 
 from interlock import configs
 from interlock.daemon.schemas import write_schemas
@@ -30,7 +30,7 @@ SHADOW_CHECKS_SHOWN = ("shadow.samples", "shadow.eligible", "shadow.paired")
 def run(folder: Path, machines: Collection[str], port: int | None = None, serve: bool = False) -> None:
     """`folder` is empty. Raises Refused if an outcome is not the expected one."""
     started = time.monotonic()
-    typer.echo("Interlock on simulated fusion machines. The plants and their data are made up; all else is real.")
+    click.echo("Interlock on simulated fusion machines. The plants and their data are made up; all else is real.")
     _write_site(folder, machines, f"127.0.0.1:{port}" if port else free_address())
     entries = [entry for entry in (FIRST, *BURNERS, SECOND) if entry.machine in machines]
     with ExitStack() as stack:
@@ -39,7 +39,7 @@ def run(folder: Path, machines: Collection[str], port: int | None = None, serve:
         trained = {entry.name: trainers.submit(entry.train, folder) for entry in entries}
         daemon = stack.enter_context(Daemon(folder))
         slots = " and ".join(SLOTS[machine] for machine in machines)
-        typer.echo(f"A daemon serves {slots} at http://{daemon.site.listen}/, under the standard profile.")
+        click.echo(f"A daemon serves {slots} at http://{daemon.site.listen}/, under the standard profile.")
 
         heading("The gates: each candidate is trained by its recipe, and dropped in the inbox")
         for entry, verdict in _verdicts(daemon, [entry for entry in entries if entry is not SECOND], trained):
@@ -49,7 +49,7 @@ def run(folder: Path, machines: Collection[str], port: int | None = None, serve:
             _lifecycle(daemon, loop, trained)
         heading("Where things stand")
         _print_states(daemon)
-        typer.secho(f"\nEvery outcome was the expected one, in {time.monotonic() - started:.0f} s.", fg="green")
+        click.secho(f"\nEvery outcome was the expected one, in {time.monotonic() - started:.0f} s.", fg="green")
         if serve:
             daemon.serve()
 
@@ -69,7 +69,7 @@ def _write_site(folder: Path, machines: Collection[str], address: str) -> None:
 def report(entry: Entry, verdict: Mapping[str, Any]) -> None:
     failed = [gate for gate in verdict["gates"] if gate["status"] == "fail"]
     state, colour = ("QUARANTINE", "red") if verdict["state"] == "QUARANTINE" else ("STAGING", "green")
-    typer.echo(f"  {typer.style(state.ljust(10), fg=colour, bold=True)}  {entry.name}: {entry.story}")
+    click.echo(f"  {click.style(state.ljust(10), fg=colour, bold=True)}  {entry.name}: {entry.story}")
     for gate in failed:
         _say(f"{gate['name']}: {next(check['message'] for check in gate['checks'] if not check['passed'])}", 14)
     if entry.stopped_by:
@@ -167,4 +167,4 @@ def _print_states(daemon: Daemon) -> None:
 
 def _say(text: str, indent: int = 2) -> None:
     width = min(WIDTH, shutil.get_terminal_size((WIDTH, 0)).columns)
-    typer.echo(textwrap.fill(inert(text), width, initial_indent=" " * indent, subsequent_indent=" " * (indent + 2)))
+    click.echo(textwrap.fill(inert(text), width, initial_indent=" " * indent, subsequent_indent=" " * (indent + 2)))

@@ -249,7 +249,7 @@ with Controller.from_config(sys.argv[1], lambda x: 0) as controller:
     for demand in range(-20, 20):
         controller.outcome(controller.step([demand, 10]), 1.0)
     assert not events, events
-assert not {"torch", "scipy", "onnx", "pydantic", "typer", "interlock.artifacts"} & set(sys.modules)
+assert not {"torch", "scipy", "onnx", "pydantic", "click", "interlock.artifacts"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, site.config], check=True)
 

@@ -193,7 +193,7 @@ def test_the_small_distribution_pulls_without_the_daemon_or_its_libraries(site):
     script = """
 import sys
 from importlib.metadata import distribution
-for absent in "typer click pydantic rich torch scipy onnx interlock.daemon interlock.artifacts".split():
+for absent in "click pydantic torch scipy onnx interlock.daemon interlock.artifacts".split():
     sys.modules[absent] = None
 (command,) = distribution("interlock-controller").entry_points
 main = command.load()

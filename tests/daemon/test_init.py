@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import yaml
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import interlock.daemon.commands.init
 import interlock.daemon.commands.schema  # noqa: F401
