@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment
-from interlock.daemon.lifecycle import State
+from interlock.daemon.lifecycle import WAITING, State
 from interlock.daemon.records import FORMAT_VERSION, GENESIS, Candidate, Record, SlotState
 
 
@@ -84,6 +84,15 @@ class Reader:
         filters = {"slot = ?": slot, "tree IS NOT NULL AND changed_at < ?": changed_before}
         used = {clause: value for clause, value in filters.items() if value is not None}
         rows = self.db.execute(f"{' AND '.join([query, *used])} ORDER BY received_seq", [*states, *used.values()])
+        return [Candidate.from_row(row) for row in rows]
+
+    def judged_otherwise(self, slot: str, basis: dict[str, Any]) -> list[Candidate]:
+        """The waiting candidates, less those whose verdict has this very basis. Most cycles thus decode no verdict."""
+        rows = self.db.execute(
+            "SELECT * FROM candidates WHERE state IN (SELECT value FROM json_each(?)) AND slot = ?"
+            " AND json_extract(verdict, '$.basis') IS NOT json(?) ORDER BY received_seq",
+            [json.dumps(list(WAITING)), slot, json.dumps(basis, sort_keys=True)],
+        )
         return [Candidate.from_row(row) for row in rows]
 
     def taken_out(self, slot: str, model: str) -> list[Candidate]:

@@ -7,7 +7,7 @@ digest of its name and content, so one that was damaged or swapped is computed a
 import hashlib
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -63,19 +63,20 @@ def budgets(folder: Path, table: Table) -> list[str]:
 def predictions(model: "Model", table: Table) -> Iterator[Prediction]:
     """One for each of `table.chunks()`. A recurrent model runs through each sequence from its initial state."""
     if model.binding.state is None:
-        yield from (_same_alone(model, rows.x) for rows, _ in table.chunks())
+        with ThreadPoolExecutor(1) as pool:
+            yield from (_same_alone(model, rows.x, _in_halves(model, rows.x, pool)) for rows, _ in table.chunks())
         return
     whole = model.predict(table.x, table.starts)
     for start in range(0, len(table), table.chunk_rows):
         yield whole.rows(slice(start, start + table.chunk_rows))
 
 
-def _same_alone(model: "Model", x: Floats) -> Prediction:
+def _same_alone(model: "Model", x: Floats, prediction: Prediction) -> Prediction:
     """A controller runs one row at a time, so some rows of the first batch and of the last are run again that way.
 
     One row may differ honestly, where rounding takes it over a step in the model.
     """
-    prediction, rows = _in_halves(model, x), np.unique(np.array([0, 1, 2, -3, -2, -1]) % len(x))
+    rows = np.unique(np.array([0, 1, 2, -3, -2, -1]) % len(x))
     alone = [model.predict(x[row : row + 1]).tensors for row in rows]
     for role, tensor in prediction.tensors.items():
         batched, single = tensor[rows].astype(np.float64), np.vstack([each[role] for each in alone])
@@ -88,16 +89,15 @@ def _same_alone(model: "Model", x: Floats) -> Prediction:
     return prediction
 
 
-def _in_halves(model: "Model", x: Floats) -> Prediction:
+def _in_halves(model: "Model", x: Floats, pool: Executor) -> Prediction:
     """On two cores. The cut falls between batches, so the result is the same as on one."""
     from interlock.controller.runner import BATCH_ROWS
 
     cut = len(x) // (2 * BATCH_ROWS) * BATCH_ROWS
     if not cut or model.binding.single_row or len(model.onnx) < HEAVY_BYTES:
         return model.predict(x)
-    with ThreadPoolExecutor(1) as pool:
-        first, second = pool.submit(model.predict, x[:cut]), model.predict(x[cut:])
-        return Prediction.joined([first.result().tensors, second.tensors])
+    first, second = pool.submit(model.predict, x[:cut]), model.predict(x[cut:])
+    return Prediction.joined([first.result().tensors, second.tensors])
 
 
 def _store(path: Path, model: "Model", table: Table) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from interlock.daemon.terminal import Progress, inert, print_json, print_verdict
 wait_option = click.option("--wait", is_flag=True, help="Wait for the verdict, and exit 1 if it is QUARANTINE.")
 
 _POLL = 0.01
+_POLLS_PER_PING = 25
 
 
 def call(config: Path | None, path: str, **fields: Any) -> Any:
@@ -76,11 +78,13 @@ def _follow(config: Path | None, answer: dict[str, Any], wait: bool, as_json: bo
 
     state, reader = open_state(config)
     with Progress() as progress:
-        while (candidate := reader.find(answer["id"])).state == "RECEIVED":
+        for poll in count(1):
+            if (candidate := reader.find(answer["id"])).state != "RECEIVED":
+                break
             note = reader.notes("progress").get((candidate.slot, candidate.id), {"step": "queued", "blocked": False})
             if note["blocked"]:
                 break
-            if not daemon_runs(state.root):
+            if poll % _POLLS_PER_PING == 0 and not daemon_runs(state.root):
                 raise BadEnvironment(f"the daemon stopped; it will judge {candidate.id} when it is back")
             progress(note["step"])
             time.sleep(_POLL)
