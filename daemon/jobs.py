@@ -15,7 +15,7 @@ from interlock.artifacts.store import digest_of
 from interlock.controller.binding import Binding
 from interlock.controller.runner import Model, ModelError
 from interlock.controller.selftest import prepare_model
-from interlock.daemon.manifest import FrozenSlot, thaw, verify_code, verify_files
+from interlock.daemon.manifest import FrozenSlot, thaw_once, verify_code, verify_files
 from interlock.daemon.state import StateFolder
 from interlock.daemon.verdicts import overall, verdict_body
 from interlock.gates.case import Baseline, Case
@@ -39,16 +39,13 @@ class Work:
 
 def perform(job: Job, progress: Callable[[str], None], open_look: Callable[[str, list[str]], None]) -> dict[str, Any]:
     state = StateFolder(Path(job["state"]))
-    work = Work(job, state, _thaw(job["manifest"], state), progress, open_look)
+    work = Work(job, state, thaw_once(job["manifest"], state), progress, open_look)
     return {"judge": _judge, "prove": _prove}[job["kind"]](work, Path(job["scratch"]))
-
-
-_thaw = lru_cache(maxsize=64)(thaw)
 
 
 @lru_cache(maxsize=4)
 def _dataset(manifest: str, state: StateFolder) -> Dataset:
-    frozen = _thaw(manifest, state)
+    frozen = thaw_once(manifest, state)
     verify_files(frozen, state)
     return Dataset(frozen.slot)
 

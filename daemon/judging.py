@@ -26,8 +26,7 @@ from interlock.daemon.records import Candidate
 from interlock.daemon.registry import Registry
 from interlock.daemon.site import Site
 from interlock.daemon.verdicts import verdict_body
-from interlock.daemon.workers import DEATHS_BEFORE_BLAME, Worker, WorkerBug, WorkerLost, last_line
-from interlock.gates.result import Check, Findings, GateResult
+from interlock.daemon.workers import Worker, WorkerBug, WorkerLost, last_line
 
 log = logging.getLogger("interlock")
 
@@ -202,14 +201,7 @@ class Judges:
             return dict(await self.run(job, on_progress=on_progress, open_look=open_look))
         except WorkerLost as lost:
             attempts.deaths += 1
-            gate = lost.step.partition(":")[0]
-            if not gate:
-                raise BadEnvironment(f"a worker {lost} before it had read the model") from None
-            if attempts.deaths < DEATHS_BEFORE_BLAME and not lost.timed_out:
-                raise
-            message = f"the worker {lost} in {lost.step}; the model may loop for ever or need too much memory"
-            result = GateResult.of(gate, Findings([Check(f"{gate}.worker_lost", False, message)]))
-            return verdict_body(registry.state.store, [result])
+            return verdict_body(registry.state.store, [lost.verdict(attempts.deaths)])
 
     def _record(self, candidate: Candidate, attempts: _Attempts, body: dict[str, Any]) -> str | None:
         """Returns what the candidate still waits on."""

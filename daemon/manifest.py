@@ -7,6 +7,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,10 @@ def thaw(manifest: str, state: StateFolder) -> FrozenSlot:
         files=tuple(reference[_FILE] for reference in references if reference[_FILE]),
         unreadable=tuple(reference["problem"] for reference in references if not reference[_FILE]),
     )
+
+
+# For workers, whose jobs name the same few manifests again and again.
+thaw_once = lru_cache(maxsize=64)(thaw)
 
 
 def verify_files(frozen: FrozenSlot, state: StateFolder) -> None:

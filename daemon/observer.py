@@ -26,10 +26,11 @@ from interlock.daemon.state import StateFolder
 from interlock.daemon.traffic import FEED, SEGMENT_BYTES, TrafficLog, is_unfinished
 from interlock.daemon.watch import Watch, Watched
 from interlock.gates import live
-from interlock.gates.live.bench import Bench, Pilot, Training
+from interlock.gates.live.bench import Bench, Pilot
 from interlock.gates.live.canary import CanaryJudge
 from interlock.gates.live.judge import Judge
 from interlock.gates.live.shadow import ShadowJudge
+from interlock.gates.live.training import Training
 from interlock.gates.live.watch import WatchJudge
 from interlock.gates.result import Check, GateResult
 
@@ -62,7 +63,7 @@ class Observer:
         self._seconds_per_call = seconds_per_call
         self._sittings: dict[tuple[str, str], _Sitting] = {}
 
-    def observe(self, watch: Watch) -> GateResult:
+    def observe(self, watch: Watch, progress: Callable[[str], None] = lambda _: None) -> GateResult:
         """Reads on for about `seconds_per_call`. While traffic is left unread, nothing passes.
 
         The evidence has `behind`, and `keep_from`: the position before which this judge no longer needs the log.
@@ -72,6 +73,7 @@ class Observer:
         sitting = self._sittings.pop(seat, None)
         if sitting is None or sitting.key != watch.key:
             sitting = self._begin(watch)
+        progress(watch.kind)
         behind = self._read_on(watch, sitting, time.monotonic() + self._seconds_per_call)
         result = sitting.judge.result(watch.now)
         self._checkpoint(watch, sitting)
@@ -139,7 +141,9 @@ def _bench(watch: Watch) -> Bench:
     try:
         table = data.training(watch.model.train)
         incumbent = pilot(watch.incumbent) if watch.incumbent else None
-        return Bench(slot, pilot(watch.model), incumbent, Training.of(table) if table else None, watch.since)
+        # The watch grants nothing and never ends, so it is spared the memory of a search tree.
+        training = Training.of(table, search=watch.kind != "watch") if table else None
+        return Bench(slot, pilot(watch.model), incumbent, training, watch.since)
     except (OSError, ModelError, BadCandidate) as error:
         raise BadEnvironment(f"{watch.kind} cannot load what passed the gates: {error}") from None
 

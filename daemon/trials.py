@@ -13,8 +13,8 @@ from interlock.daemon.notes import Alert
 from interlock.daemon.records import Candidate
 from interlock.daemon.registry import Registry
 from interlock.daemon.site import Site
-from interlock.daemon.workers import DEATHS_BEFORE_BLAME, Worker, WorkerBug, WorkerLost, last_line
-from interlock.gates.result import Check, Findings, GateResult
+from interlock.daemon.workers import Worker, WorkerBug, WorkerLost, last_line
+from interlock.gates.result import GateResult
 
 log = logging.getLogger("interlock")
 
@@ -113,11 +113,10 @@ class Trials:
         try:
             result = await self._worker.run(job, lambda _: min(_TIME_LIMIT, self.site.gate_timeout))
         except WorkerLost as lost:
-            self._deaths[job["key"]] = deaths = self._deaths.get(job["key"], 0) + 1
-            if deaths < DEATHS_BEFORE_BLAME or job["trial"] == "watch":
+            if job["trial"] == "watch":
                 raise
-            message = f"the worker {lost}, {deaths} times in a row, while it ran the model on live inputs"
-            return GateResult.of(job["trial"], Findings([Check(f"{job['trial']}.worker_lost", False, message)]))
+            self._deaths[job["key"]] = deaths = self._deaths.get(job["key"], 0) + bool(lost.step)
+            return lost.verdict(deaths)
         self._deaths.pop(job["key"], None)
         return GateResult.from_json(result)
 

@@ -48,7 +48,7 @@ def _perform(job: dict[str, Any], channel: Channel) -> Any:
     if job["kind"] == "observe":
         from interlock.daemon.observing import observe
 
-        return observe(job)
+        return observe(job, channel.progress)
     if job["kind"] == "report":
         from interlock.daemon.report import report_by_id
 

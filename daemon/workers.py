@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from interlock.artifacts.errors import BadEnvironment
+from interlock.gates.result import Check, Findings, GateResult
 
 # One death may be the machine's doing, such as the OOM killer's. A third on the same candidate is the candidate's.
 DEATHS_BEFORE_BLAME = 3
@@ -29,6 +30,16 @@ class WorkerLost(Exception):
         super().__init__(cause)
         self.step = step
         self.timed_out = timed_out
+
+    def verdict(self, deaths: int) -> GateResult:
+        """The failure of the gate or trial that was running. Raises unless the model is to blame."""
+        gate = self.step.partition(":")[0]
+        if not gate:
+            raise BadEnvironment(f"a worker {self} before it had read the model") from None
+        if deaths < DEATHS_BEFORE_BLAME and not self.timed_out:
+            raise self
+        message = f"the worker {self} in {self.step}; the model may loop for ever or need too much memory"
+        return GateResult.of(gate, Findings([Check(f"{gate}.worker_lost", False, message)]))
 
 
 class WorkerBug(Exception):

@@ -1,21 +1,16 @@
 """What a judge works with and never changes: the slot, the models behind their dual gates, and the training rows."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
-from interlock.artifacts.dataset.leaks import coarse_hashes
-from interlock.artifacts.dataset.table import Table, row_hashes
 from interlock.controller.prediction import Prediction
 from interlock.controller.routing import DualGate, Routed
 from interlock.controller.runner import Model
 from interlock.controller.signature import Floats, Mask
 from interlock.controller.traffic import Batch
-from interlock.gates.live.memory import Hashes, among
+from interlock.gates.live.training import Training
 from interlock.gates.policy import SlotPolicy
-
-MIN_COPY_TEST_ROWS, COPY_TEST_ROWS = 20, 128
 
 
 @dataclass
@@ -35,6 +30,11 @@ class Trace:
     prediction: Prediction
     routed: Routed
     in_sync: Mask
+
+    @property
+    def ran(self) -> Mask:
+        """The steps at which a controller would have judged the model's output."""
+        return ~self.routed.failed["outside_regime"] & ~self.routed.failed["state_out_of_bounds"]
 
 
 @dataclass(frozen=True)
@@ -85,38 +85,6 @@ class Pilot:
             if runs[row] and np.isfinite(episode.state).all():
                 episode.state = following
         return Prediction.joined(steps), np.concatenate(states), np.array(in_sync)
-
-
-@dataclass(frozen=True)
-class Training:
-    """`hashes` are of every row, and `cells` of every row's place on a fine grid. Both are sorted."""
-
-    hashes: Hashes
-    cells: Hashes
-    mean: Floats
-    deviation: Floats
-
-    @classmethod
-    def of(cls, table: Table) -> Self:
-        sample = table.sample.x.astype(np.float64)
-        mean, deviation = sample.mean(axis=0), sample.std(axis=0)
-        keys = [(row_hashes(rows.x), coarse_hashes(rows.x, mean, deviation)) for rows, _ in table.chunks()]
-        hashes, cells = np.sort(np.concatenate(keys, axis=1))
-        return cls(hashes, cells, mean, deviation)
-
-    def places(self, x: Floats) -> Hashes:
-        """The distinct cells of the fine grid in which these rows lie."""
-        return np.unique(coarse_hashes(x, self.mean, self.deviation))
-
-    def copied(self, x: Floats) -> bool:
-        """Whether most of these rows are training rows that were rounded, which exact hashes miss.
-
-        The same rows, moved by a few cells, show how many would match by chance where the training rows lie dense.
-        """
-        x = x[:: 1 + len(x) // COPY_TEST_ROWS]
-        here, moved = (np.unique(coarse_hashes(x, self.mean, self.deviation, shift)) for shift in (0, 3))
-        beyond_chance = int(among(self.cells, here).sum()) - int(among(self.cells, moved).sum())
-        return len(x) >= MIN_COPY_TEST_ROWS and beyond_chance > len(x) / 2
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from interlock.controller.signature import Box, Floats, Signature
-from interlock.gates.live.bench import Training
+from interlock.gates.live.training import Training
 
 MAX_POINTS = 120
 DRIFT_ROWS = 512
