@@ -43,6 +43,7 @@ gates:
   reproducibility:
     tolerance: 0.01                     # RMS difference, as a share of the standard deviation.
     control: true                       # Also train on shuffled labels, to catch a recipe that copies weights.
+    warm_start: false                   # Allow a recipe that only fine-tunes weights which it brings along.
     timeout: 600                        # For each run of the recipe.
     memory: 8589934592                  # For each run. Torch itself counts.
 looks:
@@ -70,6 +71,7 @@ watch:
   confidence: 0.975                   # Of each bound, over all looks at it together.
   window: 10000                       # The latest steps and outcomes that the incumbent is judged on.
   min_outcomes: 100                   # Measured outcomes before error and coverage are judged.
+  max_breaches: 10                    # Steps in the window whose command a controller must stop.
   max_drift: 2.0                      # Of any input from the training table, in standard deviations.
   rollback: false                     # Roll back one step when error or coverage is shown to be off limits.
 promotion: operator

@@ -12,7 +12,8 @@ from interlock.controller.prediction import Abstention
 from interlock.controller.routing import DualGate
 from interlock.controller.runner import Model
 from interlock.controller.traffic import Batch
-from interlock.gates.live.bench import Bench, Pilot, Training
+from interlock.gates.live.bench import Bench, Pilot
+from interlock.gates.live.training import Training
 from interlock.gates.policy import SlotPolicy
 
 BINDING = Binding("x", {role: role for role in ("value", "sigma", "abstain")})

@@ -455,6 +455,25 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: interlock_controller_rejections_total{job="interlock",instance="plant",slot="heater",reason="broke_rule"}
+        values: 0+1x60
+      - series: interlock_controller_rejections_total{job="interlock",instance="plant",slot="heater",reason="abstained"}
+        values: 0+100x60
+      - series: interlock_controller_rejections_total{job="interlock",instance="plant",slot="arm",reason="broke_rule"}
+        values: 0 50x59
+    alert_rule_test:
+      - {alertname: InterlockCommandsStopped, eval_time: 15m, exp_alerts: []}
+      - alertname: InterlockCommandsStopped
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: interlock, instance: plant, slot: heater, reason: broke_rule}
+            exp_annotations:
+              summary: Controllers of heater keep stopping the model's commands (broke_rule)
+              description: The fallback takes those steps. It has gone on for a quarter of an hour.
+              runbook: docs/runbook.md#interlockcommandsstopped
+
+  - interval: 1m
+    input_series:
       - series: interlock_controllers_failing{job="interlock",instance="plant",slot="heater"}
         values: 0 1x300
       - series: interlock_controllers_failing{job="interlock",instance="plant",slot="arm"}

@@ -171,6 +171,17 @@ groups:
           description: It is past a limit of its watch, and still has authority.
           runbook: docs/runbook.md#interlockwatchfailing
 
+      - alert: InterlockCommandsStopped
+        expr: >-
+          increase(interlock_controller_rejections_total{
+            reason=~"outside_limits|broke_rule|non_finite_output|model_error"}[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Controllers of {{ $labels.slot }} keep stopping the model's commands ({{ $labels.reason }})
+          description: The fallback takes those steps. It has gone on for a quarter of an hour.
+          runbook: docs/runbook.md#interlockcommandsstopped
+
       - alert: InterlockProofFailed
         expr: interlock_alerts{kind="proof"} > 0
         for: 1m

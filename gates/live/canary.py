@@ -8,10 +8,9 @@ from interlock.controller.traffic import Batch
 from interlock.gates.live.bench import Bench, Trace
 from interlock.gates.live.checks import enough
 from interlock.gates.live.judge import Judge, Stream, progress
-from interlock.gates.live.memory import Histogram, Pending, Steps
+from interlock.gates.live.memory import P95, Histogram, Pending, Steps
 from interlock.gates.result import Check, Findings
 
-QUANTILE = 0.95
 MAX_HAZARDS = 10_000
 
 
@@ -81,7 +80,7 @@ class CanaryJudge(Judge):
         policy = slot.canary
         amounts = self.amounts(policy, now)
         ready = all(check.passed for check in amounts)
-        checks = [self._hazard()]
+        checks = [self._hazard(), self.breaches.check("canary.envelope")]
         if ready:
             what = "the share of steps that the model took"
             checks += [self.acting_check("canary.share", what, policy.min_share, policy.confidence), self._latency()]
@@ -94,8 +93,8 @@ class CanaryJudge(Judge):
         evidence = {
             "progress": progress(amounts),
             "seconds": self.coverage.seconds(now),
-            "latency_p95": self.model_seconds.quantile(QUANTILE),
-            "fallback_latency_p95": self.fallback_seconds.quantile(QUANTILE),
+            "latency_p95": self.model_seconds.quantile(P95),
+            "fallback_latency_p95": self.fallback_seconds.quantile(P95),
         }
         paired = self.bench.incumbent and slot.shadow.outcomes == "required"
         return Findings([*amounts, *checks], evidence, "" if paired else "no paired error was measured")
@@ -122,7 +121,7 @@ class CanaryJudge(Judge):
         return Check("canary.hazard", not blamed, message, len(blamed), 0)
 
     def _latency(self) -> Check:
-        model, fallback = self.model_seconds.quantile(QUANTILE), self.fallback_seconds.quantile(QUANTILE)
+        model, fallback = self.model_seconds.quantile(P95), self.fallback_seconds.quantile(P95)
         limit = (fallback or 0.0) + self.bench.slot.canary.max_added_latency
         if model is None:
             return Check.unjudged("canary.latency", "not measured: no canary reports model_seconds", None, limit)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from interlock.artifacts.dataset.table import row_hashes
 from interlock.controller.routing import RISK_LEVELS
@@ -18,12 +19,14 @@ from interlock.controller.runner import ModelError
 from interlock.controller.signature import Floats, Mask
 from interlock.controller.traffic import Batch
 from interlock.gates.live.bench import Bench, Episode, Trace
+from interlock.gates.live.breaches import Breaches
 from interlock.gates.live.checks import at_least, enough
-from interlock.gates.live.memory import Columns, Histogram, Pending, Seen, select
+from interlock.gates.live.memory import P95, Columns, Histogram, Pending, Seen, select
 from interlock.gates.live.policy import TrialPolicy
 from interlock.gates.live.scores import Scores, stake
 from interlock.gates.live.sequential import Series, share
 from interlock.gates.live.tallies import Coverage, Drift, History, duration
+from interlock.gates.live.training import COPY_TEST_ROWS, Training
 from interlock.gates.result import Check, Findings, GateResult
 
 MAX_STREAMS = 8192
@@ -33,19 +36,31 @@ COUNTS = ("steps", "resent", "lost", "unusable", "training", "repeated", "sample
 
 @dataclass
 class Stream:
-    """One run of one control loop. A canary's model came at the step `loaded`, and last took the step `acted`."""
+    """One run of one control loop. A canary's model came at the step `loaded`, and last took the step `acted`.
+
+    `recent` holds some of its latest distinct rows, so that a replay is seen in batches of any size.
+    """
 
     controller: str
     name: str
     last: int = -1
     loaded: int | None = None
     acted: int = -1
+    recent: Floats | None = None
     own: Episode = field(default_factory=Episode)
     incumbent: Episode = field(default_factory=Episode)
 
     @property
     def key(self) -> tuple[str, str]:
         return self.controller, self.name
+
+    def replays(self, training: Training, x: Floats, rows: NDArray[np.intp]) -> bool:
+        """Takes the `rows` of `x`, and says whether they and those just before them are copies of training rows."""
+        if not len(rows):
+            return False
+        new = x[rows[:: max(1, len(rows) // COPY_TEST_ROWS)]]
+        self.recent = (new if self.recent is None else np.concatenate([self.recent, new]))[-COPY_TEST_ROWS:].copy()
+        return training.copied(self.recent)
 
 
 class Judge(ABC):
@@ -59,7 +74,7 @@ class Judge(ABC):
         self.scores = Scores(bench.slot, window)
         self.coverage = Coverage(max_gap)
         self.drift = Drift(len(bench.slot.signature.inputs), window)
-        self.skew = Histogram()
+        self.skew, self.breaches = Histogram(), Breaches()
         self.error: str | None = None
         self._places: set[int] = set()
         self._streams: dict[tuple[str, str], Stream] = {}
@@ -97,7 +112,7 @@ class Judge(ABC):
         hashes = row_hashes(x)
         sample, trained = np.zeros((2, len(x)), dtype=np.bool_)
         sample[usable], trained[usable] = self._inputs.add(hashes[usable], training.hashes if training else None)
-        if training and training.copied(x[sample]):
+        if training and stream.replays(training, x, np.flatnonzero(sample)):
             sample, trained = np.zeros_like(sample), usable
         acts = self.acts(batch, trace)
         self._count(usable, trained, sample, acts)
@@ -111,6 +126,7 @@ class Judge(ABC):
                 self.drift.add(x, rows, training, self.bench.slot.signature.range)
                 if len(self._places) < MIN_PLACES:
                     self._places.update(training.places(x[rows])[:MIN_PLACES].tolist())
+        self.note_breaches(self.breaches.add(x, trace, self.bench.slot.signature))
         self.note(stream, batch, trace, sample)
         if self.bench.slot.shadow.outcomes == "required":
             columns = stake(trace.prediction, self.commands(batch, trace), self.baseline(stream, batch))
@@ -141,6 +157,9 @@ class Judge(ABC):
         """Takes what only this kind of judge needs."""
         if batch.model == self.bench.pilot.id:
             self.note_skew(batch, trace)
+
+    def note_breaches(self, breached: Mask) -> None:  # noqa: B027
+        """Takes which of the steps breach the envelope, beyond the count of them."""
 
     def note_skew(self, batch: Batch, trace: Trace) -> None:
         """Compares what a controller says that a model proposed with the same model's command here."""
@@ -176,7 +195,7 @@ class Judge(ABC):
             "outcomes": self.scores.count,
             "eligible_rate": acts / samples if samples else None,
             "drift": max(drifts.values(), default=None),
-            "skew": self.skew.quantile(0.95),
+            "skew": self.skew.quantile(P95),
         } | self.scores.reading()
         self._history.add({"time": now} | reading)
         evidence = {
@@ -197,7 +216,7 @@ class Judge(ABC):
         counts, seconds = self.counts, self.coverage.seconds(now)
         causes = {
             "unusable": "have an input or a signal that is missing or not finite",
-            "training": "are rows of the training table",
+            "training": "are rows of the training table, or lie right beside them",
             "repeated": "repeat an earlier step's inputs",
         }
         samples = f"{counts['samples']:,} distinct samples, and {policy.min_samples:,} are needed"

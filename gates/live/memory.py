@@ -15,6 +15,8 @@ Hashes = NDArray[np.uint64]
 Steps = NDArray[np.int64]
 Columns = dict[str, NDArray[Any]]
 
+P95 = 0.95
+
 
 def select(columns: Columns, rows: NDArray[np.intp]) -> Columns:
     return {name: column.take(rows, axis=0) for name, column in columns.items()}

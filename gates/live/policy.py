@@ -61,6 +61,7 @@ class CanaryPolicy(TrialPolicy):
 class WatchPolicy(LivePolicy):
     window: int = Field(10_000, ge=100, description="The latest steps and outcomes that the incumbent is judged on.")
     min_outcomes: int = Field(100, ge=1, description="Measured outcomes before error and coverage are judged.")
+    max_breaches: int = Field(10, ge=0, description="Steps in the window whose command a controller must stop.")
     max_drift: float = Field(2.0, gt=0, description="Of any input from the training table, in standard deviations.")
     max_age: Seconds | None = Field(None, gt=0, description="Time since promotion after which the watch alerts.")
     rollback: bool = Field(False, description="Roll back one step when error or coverage is shown to be off limits.")

@@ -91,10 +91,22 @@ def ratio(top: Doubles, bottom: Doubles, counts: Doubles, level: float) -> Estim
     if len(residuals) < MIN_BLOCKS or not math.isfinite(value):
         return Estimate(value, 0.0, math.inf)
     radius = min(residuals.student(level).high * residuals.rows / top.sum(), 20.0) if value else 0.0
-    return Estimate(value, value * math.exp(-radius), value * math.exp(radius))
+    return Estimate(value, value * math.exp(-radius), value * math.exp(radius) + _unseen(top, bottom, value))
 
 
 def mean_square(squares: Doubles, counts: Doubles, level: float) -> Estimate:
     """A run that has missed the tail looks small and steady, so the upper bound is also at least the bootstrap's."""
     plain = ratio(squares, counts, counts, level)
-    return replace(plain, high=max(plain.high, Blocks.of(squares, counts).bootstrap(level).high))
+    if math.isinf(plain.high):
+        return plain
+    skewed = Blocks.of(squares, counts).bootstrap(level).high + _unseen(squares, counts, plain.value)
+    return replace(plain, high=max(plain.high, skewed))
+
+
+def _unseen(top: Doubles, bottom: Doubles, value: float) -> float:
+    """What the ratio would gain if its worst cell came once more.
+
+    Squared errors are skewed: a run that has met few large ones has both a low mean and a narrow spread, and of many
+    looks one will catch it so. No resampling of that run can show the errors that it has not met.
+    """
+    return float((top - value * bottom).max() / bottom.sum())

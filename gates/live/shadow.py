@@ -11,14 +11,13 @@ from interlock.controller.traffic import Batch
 from interlock.gates.live.bench import Bench, Trace
 from interlock.gates.live.checks import UNDECIDED
 from interlock.gates.live.judge import Judge, Stream, progress
-from interlock.gates.live.memory import Histogram
+from interlock.gates.live.memory import P95, Histogram
 from interlock.gates.live.sequential import Series, share
 from interlock.gates.result import Check, Findings
 
 TIMED_STEPS = 256
 TIMED_PER_BATCH = 32
 SKEW_ROWS = 128
-QUANTILE = 0.95
 
 
 class ShadowJudge(Judge):
@@ -26,7 +25,6 @@ class ShadowJudge(Judge):
 
     def __init__(self, bench: Bench) -> None:
         super().__init__(bench, bench.slot.shadow.max_gap)
-        self.breaches, self.first_breach = 0, ""
         self.latency, self.differences = Histogram(), Histogram()
         self.far = Series((2,))
 
@@ -35,11 +33,8 @@ class ShadowJudge(Judge):
 
     def note(self, stream: Stream, batch: Batch, trace: Trace, sample: Mask) -> None:
         assert batch.inputs is not None and batch.acted is not None
-        failed = trace.routed.failed
-        ran = ~failed["outside_regime"] & ~failed["state_out_of_bounds"]
-        self._note_breaches(batch.inputs, trace, ran)
         if self.latency.count < TIMED_STEPS:
-            self._time(batch.inputs[ran][:TIMED_PER_BATCH])
+            self._time(batch.inputs[trace.ran][:TIMED_PER_BATCH])
         differences = self.difference(trace.prediction.command, batch.acted)[sample & trace.routed.admitted]
         differences = differences[~np.isnan(differences)]
         self.differences.add(differences)
@@ -56,12 +51,10 @@ class ShadowJudge(Judge):
         policy = self.bench.slot.shadow
         amounts = self.amounts(policy, now)
         ready = all(check.passed for check in amounts)
-        checks = [self._envelope()]
+        checks = [self.breaches.check("shadow.envelope")]
         if ready:
-            checks += [
-                self.acting_check("shadow.eligible", "the eligible rate", policy.min_eligible, policy.confidence)
-            ]
-            checks += [self._latency()]
+            eligible = self.acting_check("shadow.eligible", "the eligible rate", policy.min_eligible, policy.confidence)
+            checks += [eligible, self._latency()]
         if policy.outcomes == "required":
             amounts.append(self.outcomes_check(policy.outcomes_needed))
             if ready and amounts[-1].passed:
@@ -73,51 +66,25 @@ class ShadowJudge(Judge):
         evidence = {
             "progress": progress(amounts),
             "seconds": self.coverage.seconds(now),
-            "difference_p95": self.differences.quantile(QUANTILE),
-            "latency_p95": self.latency.quantile(QUANTILE),
+            "difference_p95": self.differences.quantile(P95),
+            "latency_p95": self.latency.quantile(P95),
         }
         note = "" if policy.outcomes == "required" else "the slot has no outcomes, so only agreement was judged"
         return Findings([*amounts, *checks], evidence, note)
 
-    def _note_breaches(self, x: Floats, trace: Trace, ran: Mask) -> None:
-        failed = trace.routed.failed
-        unsafe = (failed["outside_limits"] | failed["broke_rule"]) & ~failed["abstained"]
-        rows = np.flatnonzero(ran & (failed["non_finite_output"] | unsafe))
-        if len(rows) and not self.breaches:
-            row, signature = rows[0], self.bench.slot.signature
-            command = trace.prediction.command[row]
-            if failed["non_finite_output"][row]:
-                what = "an output is not finite"
-            elif failed["outside_limits"][row]:
-                at = int(signature.limits.within(command).argmin())
-                output = signature.outputs[at]
-                what = f"{output.name} is {command[at]:.7g}, outside {list(output.limits)}"
-            else:
-                what = f"`{signature.rules.texts[int(signature.rules.hold(x[row], command).argmin())]}` is broken"
-            where = ", ".join(
-                f"{name}={value:.7g}" for name, value in zip(signature.input_names[:12], x[row], strict=False)
-            )
-            self.first_breach = f"{what} at {where}{', ...' if x.shape[1] > 12 else ''}"
-        self.breaches += len(rows)
-
     def _time(self, x: Floats) -> None:
         """Processor time, so that a busy host does not fail a model."""
         marks = [time.thread_time()]
-        for row in x:
-            self.bench.pilot.model.step(row[None])
-            marks.append(time.thread_time())
+        try:
+            for row in x:
+                self.bench.pilot.model.step(row[None])
+                marks.append(time.thread_time())
+        except ModelError as error:
+            self.error = str(error)
         self.latency.add(np.diff(marks))
 
-    def _envelope(self) -> Check:
-        steps = self.counts["steps"]
-        if not steps:
-            return Check.unjudged("shadow.envelope", "not measured: no step has come")
-        message = f"{self.breaches:,} of {steps:,} steps breach the envelope"
-        message += f"; in the first, {self.first_breach}" if self.breaches else ""
-        return Check("shadow.envelope", not self.breaches, message, self.breaches, 0)
-
     def _latency(self) -> Check:
-        seconds, limit = self.latency.quantile(QUANTILE), self.bench.slot.shadow.max_latency
+        seconds, limit = self.latency.quantile(P95), self.bench.slot.shadow.max_latency
         if seconds is None:
             return Check.unjudged("shadow.latency", "not measured: no step lay inside the regime", None, limit)
         message = f"one step takes {seconds * 1e3:.3g} ms on this host at the p95, and the limit is {limit * 1e3:g} ms"
@@ -125,7 +92,7 @@ class ShadowJudge(Judge):
 
     def _difference(self) -> Check:
         """The p95 is within the limit exactly when at most 5% of the steps are beyond it, and that has a bound."""
-        policy, observed = self.bench.slot.shadow, self.differences.quantile(QUANTILE)
+        policy, observed = self.bench.slot.shadow, self.differences.quantile(P95)
         if observed is None:
             return Check.unjudged("shadow.difference", "not measured: no eligible step has a command that acted")
         far = share(self.far.sums[0], self.far.sums[1], self.far.look(policy.confidence))
@@ -134,7 +101,7 @@ class ShadowJudge(Judge):
             f"{policy.max_difference:g}: {far.value:.1%} of {self.far.rows:,} eligible steps are beyond it "
             f"(bounds {far.low:.1%} to {far.high:.1%})"
         )
-        check = Check("shadow.difference", far.high <= 1 - QUANTILE, message, observed, policy.max_difference)
-        if check.passed or far.low > 1 - QUANTILE:
+        check = Check("shadow.difference", far.high <= 1 - P95, message, observed, policy.max_difference)
+        if check.passed or far.low > 1 - P95:
             return check
         return replace(check, message=f"{message}; {UNDECIDED}", blocked=True)

@@ -1,10 +1,14 @@
-"""The watch on the incumbent: its latest error, coverage and drift, and its age. A failed check is an alert."""
+"""The watch on the incumbent's latest error, coverage, breaches and drift, and its age. A failed check is an alert."""
 
 from dataclasses import replace
 
+import numpy as np
+
+from interlock.controller.signature import Mask
 from interlock.gates.live.bench import Bench
 from interlock.gates.live.checks import enough
 from interlock.gates.live.judge import Judge, progress
+from interlock.gates.live.sequential import Series
 from interlock.gates.live.tallies import duration
 from interlock.gates.result import Check, Findings
 
@@ -16,6 +20,10 @@ class WatchJudge(Judge):
 
     def __init__(self, bench: Bench) -> None:
         super().__init__(bench, window=bench.slot.watch.window)
+        self._breached = Series((), bench.slot.watch.window)
+
+    def note_breaches(self, breached: Mask) -> None:
+        self._breached.add(breached.astype(np.float64))
 
     def findings(self, now: float) -> Findings:
         slot, samples, age = self.bench.slot, self.counts["samples"], max(0.0, now - self.bench.since)
@@ -27,8 +35,10 @@ class WatchJudge(Judge):
             amounts.append(self.outcomes_check(policy.min_outcomes))
             if amounts[-1].passed:
                 checks += self._scores()
-        # Drift and age say that a model may be stale, not that the one before it is better.
+        # Drift and age say that a model may be stale, and a breach that it is stopped: not that an older one is better.
         rollback = policy.rollback and Findings(checks).status == "fail"
+        if self._breached.rows:
+            checks.append(self._envelope())
         drifts = self.drift.per_input(slot.signature, self.bench.training)
         if drifts and amounts[0].passed:
             worst = max(drifts, key=drifts.__getitem__)
@@ -39,6 +49,13 @@ class WatchJudge(Judge):
             message = f"it was promoted {duration(age)} ago, and the limit is {duration(policy.max_age)}"
             checks.append(Check("watch.age", age <= policy.max_age, message, age, policy.max_age))
         return Findings([*amounts, *checks], {"progress": progress(amounts), "age": age, "rollback": rollback})
+
+    def _envelope(self) -> Check:
+        count, limit = int(self._breached.sums.sum()), self.bench.slot.watch.max_breaches
+        message = f"{count:,} of the latest {self._breached.rows:,} steps breach the envelope, and the limit is {limit}"
+        if count:
+            message += f"; the fallback takes those, and in one, {self.breaches.example}"
+        return Check("watch.envelope", count <= limit, message, count, limit)
 
     def _scores(self) -> list[Check]:
         """A sudden fault makes the window's blocks unlike, and so its bounds wide, however grave the fault is.

@@ -77,6 +77,12 @@ def test_a_hazard_counts_after_a_swap_and_at_a_step_that_was_lost():
     assert verdict(canary(), batch.take(slice(50)), batch.take(slice(150, 190))).status == "fail"
 
 
+def test_a_command_that_the_controller_had_to_stop_fails_the_canary():
+    judge = CanaryJudge(bench(canary={"controllers": "arm"}, outputs=[{"name": "power", "limits": [0, 23.5]}]))
+    batch = steps(model="new")
+    assert failed(verdict(judge, replace(batch, by_model=batch.measured[:, 0] < 22))) == {"canary.envelope"}
+
+
 def test_latency_that_is_not_reported_does_not_pass():
     assert waiting(verdict(canary(), acting(seconds=np.nan))) == {"canary.latency"}
 
@@ -93,6 +99,17 @@ def test_a_long_good_record_does_not_hide_new_errors_and_the_alert_clears(rollba
     result = verdict(judge, steps(seed=8, shift=0.6))
     assert (failed(result), result.evidence["rollback"]) == ({"watch.rmse", "watch.coverage"}, rollback)
     assert verdict(judge, steps(seed=9)).status == "pass"
+
+
+@pytest.mark.parametrize(("stopped", "alerts"), [(10, False), (11, True)])
+def test_commands_that_keep_being_stopped_alert_until_they_leave_the_window(stopped, alerts):
+    judge = WatchJudge(bench(watch={"window": 2000, "rollback": True}, outputs=[{"name": "power", "limits": [0, 23.9]}]))
+    batch = steps()
+    batch.inputs[:stopped] = [8, 8]
+    result = verdict(judge, batch)
+    assert (failed(result), result.evidence["rollback"]) == ({"watch.envelope"} if alerts else set(), False)
+    assert "power is 24, outside [0.0, 23.9] at density=8" in check(result, "watch.envelope").message
+    assert check(verdict(judge, steps(2100, inputs=np.full((2100, 2), 5, np.float32))), "watch.envelope").observed == 0
 
 
 def test_drift_and_age_alert_and_never_roll_back():

@@ -26,6 +26,10 @@ def heavy(random, rows):
     return np.array([random.standard_t(5, rows) ** 2 * 3 / 5, np.ones(rows)])
 
 
+def heavy_against_normal(random, rows):
+    return np.array([heavy(random, rows)[0], *squared(0.0)(random, rows)])
+
+
 def bursts(random, rows):
     return np.array([errors(random, rows, 0.9) > 0.8416, np.ones(rows)])
 
@@ -45,12 +49,17 @@ def under(limit):
     return passed
 
 
+def no_worse(series):
+    return ratio(*series.sums, series.look(CONFIDENCE)).high <= 1
+
+
 # Each process sits exactly at its limit, so every pass is a false one.
 AT_THE_LIMIT = {
     "independent errors": (squared(0.0), under(1)),
     "squared errors that correlate at 0.7": (squared(0.84), under(1)),
     "heavy tails": (heavy, under(1)),
-    "paired errors": (paired, lambda series: ratio(*series.sums, series.look(CONFIDENCE)).high <= 1),
+    "paired errors": (paired, no_worse),
+    "heavy tails against normal errors": (heavy_against_normal, no_worse),
     "eligible in bursts": (bursts, lambda series: share(*series.sums, series.look(CONFIDENCE)).low >= 0.2),
 }
 
@@ -74,9 +83,9 @@ def test_a_model_at_its_limit_rarely_passes_in_twenty_looks(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", AT_THE_LIMIT)
 def test_a_model_at_its_limit_rarely_passes_in_a_hundred_looks(case):
-    rate = passes(*AT_THE_LIMIT[case], runs=1000, looks=100)
+    rate = passes(*AT_THE_LIMIT[case], runs=2000, looks=100)
     print(f"{case}: {rate:.1%}")
-    assert rate <= 0.05
+    assert rate <= 1 - CONFIDENCE
 
 
 def test_a_model_well_inside_its_limit_passes():

@@ -8,10 +8,8 @@ from live_bench import TRAINING_SEED, bench, check, failed, graph, slot, steps, 
 from pydantic import ValidationError
 from sites import model
 
-from interlock.artifacts.dataset.table import Table
 from interlock.controller.binding import Binding, State
 from interlock.controller.traffic import Batch
-from interlock.gates.live.bench import Training
 from interlock.gates.live.shadow import ShadowJudge
 
 
@@ -60,10 +58,12 @@ def test_no_data_is_never_a_pass(batches, samples, cause):
     json.dumps(result.to_json(), allow_nan=False)
 
 
-def test_new_rows_among_dense_training_rows_are_no_copy():
-    random = np.random.default_rng(0)
-    training = Training.of(Table.of(random.random((100_000, 1))))
-    assert not training.copied(random.random((1000, 1), dtype=np.float32))
+@pytest.mark.parametrize("size", [2000, 5])
+def test_the_training_table_with_noise_is_no_evidence_in_batches_of_any_size(size):
+    batch = steps(seed=TRAINING_SEED)
+    batch.inputs[:] += np.random.default_rng(0).normal(0, 0.005, (2000, 2))
+    result = verdict(shadow(), *(batch.take(slice(at, at + size)) for at in range(0, 2000, size)))
+    assert (result.status, result.evidence["samples"] < 20) == ("blocked", True)
 
 
 def test_a_batch_sent_twice_counts_once_and_lost_steps_are_counted():
