@@ -193,11 +193,12 @@ def _tail(acting: Acting, name: str, intervals: Intervals) -> Check:
     return Check("calibration.tail", seen.low <= limit, message, seen.low, limit, name)
 
 
-def _right_in_each_region(policy: Policy, name: str, least: Region, most: Region) -> Iterator[Check]:
+def _right_in_each_region(policy: Policy, name: str, least: list[Region], most: list[Region]) -> Iterator[Check]:
     """A sigma can be right on average, and wrong in a part of the regime."""
     floor, ceiling = WIDE - policy.bin_tolerance, NARROW + policy.bin_tolerance + policy.centre_allowance
-    for level, word, (where, blocks), limit in ((WIDE, "least", least, floor), (NARROW, "most", most, ceiling)):
-        seen = blocks.proportion(SURELY)
+    for level, word, regions, limit in ((WIDE, "least", least, floor), (NARROW, "most", most, ceiling)):
+        shown = [(where, blocks.proportion(SURELY)) for where, blocks in regions]
+        where, seen = min(shown, key=lambda each: each[1].high if level == WIDE else -each[1].low)
         bound, passed = (seen.high, seen.high >= limit) if level == WIDE else (seen.low, seen.low <= limit)
         message = f"{name}: the {level:.0%} interval covers {word}, {seen.value:.1%}, where {where}"
         advice = "" if passed else f", past the limit {limit:.0%}; sigma must follow the size of the errors"

@@ -8,6 +8,7 @@ import numpy as np
 from interlock.artifacts import probes
 from interlock.artifacts.errors import BadCandidate
 from interlock.controller.prediction import Abstention, Prediction
+from interlock.controller.signature import Floats, Mask
 from interlock.gates.case import Case
 from interlock.gates.holdout import GUARD, Scored, holdout_of, scored, scored_sample
 from interlock.gates.statistics.blocks import CELLS, Blocks, Doubles, count_by_cell, sum_by_cell
@@ -103,24 +104,34 @@ def measure_intervals(acting: Acting, levels: Sequence[float], bins: int) -> lis
 Region = tuple[str, Blocks]
 
 
-def extreme_regions(acting: Acting, wide: float, narrow: float) -> list[tuple[Region, Region]]:
-    """Per output, among the thirds of each input: where `wide` covers least, and where `narrow` covers most."""
-    sample, regions, shares = acting.sample, [], []
+def extreme_regions(acting: Acting, wide: float, narrow: float) -> list[tuple[list[Region], list[Region]]]:
+    """Per output: the third and the end tenth of an input where `wide` covers least, and where `narrow` covers most."""
+    sample = acting.sample
     inside = np.moveaxis(covered(*_errors(sample), [wide, narrow]), -1, 0).astype(np.float32, order="C")
-    for name, x in zip(acting.case.signature.input_names, sample.columns, strict=True):
-        thirds = rank(x, np.sort(x)[[(len(x) - 1) // 3, 2 * (len(x) - 1) // 3]])
-        for third, word in enumerate(("low", "middling", "high")):
-            if (count := np.count_nonzero(members := thirds == third)) >= len(x) / 10:
-                regions.append((f"{name} is {word}", members))
-                shares.append(inside @ members.astype(np.float32) / count)
+    thirds, ends = _regions(acting.case.signature.input_names, sample.columns)
 
-    def region(index: int, hits: np.ndarray) -> Region:
-        where, members = regions[index]
+    def region(where: str, members: Mask, hits: np.ndarray) -> Region:
         sums, counts = (sum_by_cell(sample.cells, each) for each in (hits * members, members))
         return where, Blocks.of(sums, counts, acting.grouped)
 
-    least, most = np.argmin(shares, axis=0)[0], np.argmax(shares, axis=0)[1]
-    return [(region(least[at], inside[0, at]), region(most[at], inside[1, at])) for at in range(len(least))]
+    found: list[tuple[list[Region], list[Region]]] = [([], []) for _ in inside[0]]
+    for kind in (thirds, ends):
+        shares = np.array([inside @ members.astype(np.float32) / np.count_nonzero(members) for _, members in kind])
+        for output, (least, most) in enumerate(found):
+            least.append(region(*kind[shares[:, 0, output].argmin()], inside[0, output]))
+            most.append(region(*kind[shares[:, 1, output].argmax()], inside[1, output]))
+    return found
+
+
+def _regions(names: Sequence[str], columns: Floats) -> tuple[list[tuple[str, Mask]], list[tuple[str, Mask]]]:
+    """Each input's thirds, and the tenths at its ends. Equal values stay together, so some have too few rows."""
+    thirds, ends, last = [], [], columns.shape[1] - 1
+    for name, x in zip(names, columns, strict=True):
+        lowest, low, high, highest = np.sort(x)[[last // 10, last // 3, 2 * last // 3, last - last // 10]]
+        ranks = rank(x, np.array([low, high]))
+        thirds += [(f"{name} is {word}", ranks == at) for at, word in enumerate(("low", "middling", "high"))]
+        ends += [(f"{name} is lowest", x <= lowest), (f"{name} is highest", x >= highest)]
+    return [each for each in thirds if np.count_nonzero(each[1]) > last / 10], ends
 
 
 def _errors(chunk: Scored) -> tuple[Doubles, Doubles]:

@@ -50,6 +50,14 @@ def test_where_noise_varies_sigma_must_follow_it(tmp_path):
         assert run("calibration", slot, regressor(sigma=str(sigma))).status == "fail"
 
 
+def test_a_constant_sigma_that_suits_each_third_fails_at_the_ends(tmp_path):
+    slot = make_slot(tmp_path, holdout=plant(3000, 2, noise=lambda a: 0.45 + 0.35 * a))
+    result = run("calibration", slot, regressor(sigma="0.44"))
+    assert failed(result) == {"calibration.region"}
+    assert "where a is lowest" in said(result)
+    assert run("calibration", slot, regressor(sigma="Add(0.45, Mul(0.35, a))")).status == "pass"
+
+
 def test_errors_of_the_wrong_shape_fail_though_the_wide_intervals_cover(tmp_path):
     holdout = plant(3000, 2, noise=lambda a: np.where(np.arange(3000) % 10 < 6, 0.001, 0.3))
     assert "calibration.coverage" in failed(run("calibration", make_slot(tmp_path, holdout=holdout), regressor()))
