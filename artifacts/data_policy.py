@@ -28,15 +28,15 @@ class Layout(Schema):
 
     columns: tuple[str, ...] = Field((), description="Every column's name, in order, for text with no header.")
     decimal: Literal[".", ","] | None = Field(None, description="Needed only where 1,234 could be read both ways.")
-    encoding: str = Field("utf-8-sig", description="Of text tables. The default is UTF-8, with or without a BOM.")
+    encoding: str | None = Field(None, description="Of text tables that are neither UTF-8 nor UTF-16, such as cp1252.")
     time_format: str | None = Field(None, description="A strptime format, for dates that could be read both ways.")
     missing: Missing = Field(default_factory=Missing, description="Rows with a blank or bad reading are dropped.")
 
     @field_validator("encoding")
     @classmethod
-    def _is_a_text_encoding(cls, encoding: str) -> str:
+    def _is_a_text_encoding(cls, encoding: str | None) -> str | None:
         try:
-            io.TextIOWrapper(io.BytesIO(), encoding)
+            io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
         except LookupError:
             raise ValueError("is not a text encoding; try utf-8, utf-16 or cp1252") from None
         return encoding
@@ -51,7 +51,8 @@ class DataPolicy(Layout):
     time: str | None = Field(None, min_length=1, description="The column that orders the rows: numbers or timestamps.")
     group: str | None = Field(None, min_length=1, description="The column that names each row's shot, unit or episode.")
     gap: Seconds | None = Field(
-        None, description="The least time between rows of different tiers: a duration, or a number in `time`'s unit."
+        None,
+        description="The least time between rows of different tiers: a duration, or a number if `time` is a count.",
     )
     radius: float | None = Field(
         None, gt=0, description="The least distance between rows of different tiers, in widths of the regime."

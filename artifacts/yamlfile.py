@@ -20,6 +20,7 @@ from interlock.artifacts.yamltext import Key, Text, read_yaml
 FILL_IN = "FILL_IN"  # marks what `interlock init` cannot know
 
 _UNITS = {
+    "ns": 1e-9,
     "us \u00b5s \u03bcs": 1e-6,
     "ms": 1e-3,
     "s sec secs second seconds": 1,
@@ -28,6 +29,7 @@ _UNITS = {
     "d day days": 86400,
     "w week weeks": 604800,
 }
+SECONDS_IN = {name: seconds for names, seconds in _UNITS.items() for name in names.split()}
 _PLAIN_WORDS = {
     "float_parsing": "must be a finite number, with a decimal point and no unit",
     "int_parsing": "must be a whole number",
@@ -89,10 +91,9 @@ def _beside_file(value: Any) -> Any:
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    units = {name: seconds for names, seconds in _UNITS.items() for name in names.split()}
-    part = rf"(\d+(?:\.\d+)?)\s*({'|'.join(sorted(units, key=len, reverse=True))})\s*"
+    part = rf"(\d+(?:\.\d+)?)\s*({'|'.join(sorted(SECONDS_IN, key=len, reverse=True))})\s*"
     if re.fullmatch(f"(?:{part})+", value.lower()):
-        return sum(float(number) * units[unit] for number, unit in re.findall(part, value.lower()))
+        return sum(float(number) * SECONDS_IN[unit] for number, unit in re.findall(part, value.lower()))
     if re.fullmatch(r"[-+\d.eE]+", value):
         return value
     raise PydanticCustomError("duration", "write a duration like 90s, 15m, 1h30m or 7d")

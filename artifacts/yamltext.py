@@ -1,5 +1,6 @@
 """Reads a YAML file into lists, mappings and text, within limits, and notes the line of every key."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
             raise BadConfig(f"{path}: a YAML file may have {MAX_BYTES >> 20} MiB")
         # Text pasted from a web page has no-break spaces, which YAML would not count as indentation.
         text = yaml.reader.Reader(content).buffer.removesuffix("\0").replace("\xa0", " ")
-        root = yaml.compose(text, yaml.BaseLoader)
+        root = yaml.compose(_without_tabs(text), yaml.BaseLoader)
     except OSError as error:
         raise BadConfig(f"{path}: {error.strerror}") from None
     except yaml.reader.ReaderError as error:
@@ -51,6 +52,13 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
         raise BadConfig(f"{path}: {'is empty' if root is None else 'must hold `key: value` lines'}")
     reader = _Reader(path)
     return reader.value(root, (), 0), reader.places
+
+
+def _without_tabs(text: str) -> str:
+    """YAML forbids tabs because their width is unknown, which matters only if other lines are indented with spaces."""
+    if re.search(r"(?m)^ *\t[ \t]*[^\s#]", text) and re.search(r"(?m)^ [ \t]*[^\s#]", text):
+        return text
+    return re.sub(r"""(?m)^[^"'\n]*\t""", lambda unquoted: unquoted[0].expandtabs(2), text)
 
 
 class _Reader:

@@ -53,7 +53,7 @@ class ParquetSource(_Vectors):
     def _open(self) -> pq.ParquetFile:
         return pq.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
 
-    def batches(self, columns: Sequence[int], numeric: Collection[int]) -> Iterator[list[pa.Array]]:
+    def batches(self, columns: Sequence[int], numeric: Collection[int], decimal: object) -> Iterator[list[pa.Array]]:
         places = [self.places[column] for column in columns]
         keys = list(dict.fromkeys(key for key, _ in places))
         with self._open() as file:
@@ -86,7 +86,7 @@ class NpzSource(_Vectors):
     def declared_rows(self, columns: Sequence[int]) -> int:
         return max((self.lengths[self.places[column][0]] for column in columns), default=0)
 
-    def batches(self, columns: Sequence[int], numeric: Collection[int]) -> Iterator[list[pa.Array]]:
+    def batches(self, columns: Sequence[int], numeric: Collection[int], decimal: object) -> Iterator[list[pa.Array]]:
         places = [self.places[column] for column in columns]
         keys = list(dict.fromkeys(key for key, _ in places))
         lengths = {self.lengths[key] for key in keys}

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -14,27 +15,23 @@ from interlock.artifacts.tables.source import BadTable, folded
 Doubles = NDArray[np.float64]
 
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_CLOCKS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "")
-_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%d %b %Y", "%b %d, %Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y")
-_ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?)?"
-_ZONE = r"(Z|[-+]\d\d(:?\d\d)?)$"
+# Fortran writes 1.0D+03, and drops the letter from an exponent of three digits.
+_FORTRAN = r"^([-+]?[\d.]+)[dD]([-+]?\d+)$|^([-+]?\d*\.\d+)([-+]\d{3})$"
 
 
 class Cells:
-    """Remembers the decimal mark and the date format from one batch of a file to the next."""
+    """Remembers the decimal mark from one batch of a file to the next."""
 
     def __init__(self, layout: Layout) -> None:
         self.decimal: str | None = layout.decimal
         self.stated = layout.decimal is not None
-        self.dates: Sequence[str] = [*_DATES, *(date.replace("%Y", "%y") for date in _DATES[2:])]
-        self.time_format = layout.time_format
         self.markers = np.array([mark for mark in map(_number, layout.missing.values) if mark is not None], np.float32)
 
     def numbers(self, columns: dict[str, pa.Array]) -> dict[str, Doubles]:
-        texts = {name: _minus_first(_tidy(array)) for name, array in columns.items() if not _is_numeric(array.type)}
+        texts = {name: _minus_first(tidy(array)) for name, array in columns.items() if not is_numeric(array.type)}
         if not self.stated:
             self._settle_decimal(texts)
-        found = {name: self._parse(texts[name]) if name in texts else _doubles(columns[name]) for name in columns}
+        found = {name: self._parse(texts[name]) if name in texts else doubles(columns[name]) for name in columns}
         if len(self.markers):
             with np.errstate(over="ignore"):
                 bad = {name: np.isin(values.astype(np.float32), self.markers) for name, values in found.items()}
@@ -72,55 +69,24 @@ class Cells:
 
     def _parse(self, text: pa.Array) -> Doubles:
         mark, other = (",", ".") if self.decimal == "," else (".", ",")
+        if mark == "." or not pc.any(pc.match_substring(text, ".")).as_py():
+            with suppress(pa.ArrowInvalid):  # most columns of an untidy file are tidy
+                usual = pc.replace_substring(text, ",", ".") if mark == "," else pc.replace_substring(text, "D", "E")
+                return doubles(cast_all(usual, pa.float64()))
         if pc.any(pc.match_substring_regex(text, f"[{other} ']")).as_py():
             grouped = pc.match_substring_regex(text, rf"^[-+]?[1-9]\d{{0,2}}([{other} ']\d{{3}})+([{mark}]\d*)?$")
             stray = pc.if_else(pc.match_substring(text, other), None, text)
             text = pc.if_else(grouped, pc.replace_substring_regex(text, f"[{other} ']", ""), stray)
         if mark == ",":
             text = pc.replace_substring(text, ",", ".")
-        plain = pc.match_substring_regex(text, _PLAIN)
-        values = _doubles(pc.if_else(plain, text, None))
-        if not pc.all(plain).as_py():
-            truth = _doubles(pc.index_in(pc.utf8_lower(text), pa.array(["false", "true"])))
-            values = np.where(np.isnan(values), truth, values)
-        return values
-
-    def seconds(self, name: str, array: pa.Array) -> Doubles:
-        """Numbers stay as they are. Timestamps become seconds since 1970, in UTC unless they name a zone."""
-        if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
-            return _since_1970(array)
-        if pa.types.is_duration(array.type):
-            return _doubles(array.cast(pa.duration("ns")).cast(pa.int64())) / 1e9
-        if _is_numeric(array.type):
-            return _doubles(array)
-        text = _tidy(array)
-        if self.time_format:
-            return _strptime(text, self.time_format)
-        values = self.numbers({name: text})[name]
-        for pattern, zone in ((_ISO + "$", None), (_ISO + _ZONE, "UTC")):
-            stamps = pc.if_else(pc.match_substring_regex(text, pattern), text, None)
-            try:
-                values = np.fmax(values, _since_1970(stamps.cast(pa.timestamp("ns", zone))))
-            except pa.ArrowInvalid:
-                raise BadTable(f"has a date in {name!r} that does not exist") from None
-        return values if 2 * np.isnan(values).sum() <= len(values) else self._local_dates(name, text)
-
-    def _local_dates(self, name: str, text: pa.Array) -> Doubles:
-        fraction = np.nan_to_num(
-            _doubles(pc.extract_regex(text, r":\d\d(?P<part>\.\d+|$)").field(0).cast(pa.string()), "0")
+        plain = pc.match_substring_regex(text, _PLAIN).fill_null(True)
+        values, odd = doubles(pc.if_else(plain, text, None)).copy(), text.filter(pc.invert(plain))
+        fortran = pc.replace_substring_regex(odd, _FORTRAN, r"\1\3e\2\4")
+        values[~plain.to_numpy(zero_copy_only=False)] = np.fmax(
+            doubles(pc.if_else(pc.match_substring_regex(fortran, _PLAIN), fortran, None)),
+            doubles(pc.index_in(pc.utf8_lower(odd), pa.array(["false", "true"]))),
         )
-        text = pc.replace_substring_regex(text, r"(:\d\d)\.\d+", r"\1")
-        readings = {}
-        for date in self.dates:
-            if not np.isnan(_any_clock(text[:100], date)).all():
-                readings[date] = _any_clock(text, date)
-        counts = {date: np.isfinite(values).sum() for date, values in readings.items()}
-        best = [date for date in readings if counts[date] == max(counts.values())]
-        if not best or any(not np.array_equal(readings[best[0]], readings[date], equal_nan=True) for date in best):
-            cause = "could be day first or month first" if best else "are not in a known form"
-            raise BadTable(f"has times in {name!r} that {cause}; set `time_format`, such as '%d/%m/%Y %H:%M:%S'")
-        self.dates = best
-        return np.asarray(readings[best[0]] + fraction)
+        return values
 
 
 def class_indexes(array: pa.Array, classes: Sequence[str]) -> Doubles:
@@ -165,19 +131,23 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def _is_numeric(kind: pa.DataType) -> bool:
+def cast_all(text: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Raises ArrowInvalid unless every cell converts. Each cell that fails is slow, so a few are tried first."""
+    text[:64].cast(kind)
+    return text.cast(kind)
+
+
+def is_numeric(kind: pa.DataType) -> bool:
     return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
 
 
-def _doubles(array: pa.Array, blank: str | None = None) -> Doubles:
-    if blank is not None:
-        array = pc.if_else(pc.equal(array, ""), blank, array)
+def doubles(array: pa.Array) -> Doubles:
     if pa.types.is_floating(array.type):
         return np.asarray(array.to_numpy(zero_copy_only=False), np.float64)
     return np.asarray(array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
-def _tidy(array: pa.Array) -> pa.Array:
+def tidy(array: pa.Array) -> pa.Array:
     text = pc.utf8_trim_whitespace(array.cast(pa.string()))
     if not pc.all(pc.string_is_ascii(text)).as_py():
         text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "\u2212", "-")
@@ -189,16 +159,3 @@ def _minus_first(text: pa.Array) -> pa.Array:
     if not pc.any(pc.or_(pc.ends_with(text, ")"), pc.ends_with(text, "-"))).as_py():
         return text
     return pc.replace_substring_regex(text, r"^(?:\(([\d.,]+)\)|([\d.,]+)-)$", r"-\1\2")
-
-
-def _since_1970(array: pa.Array) -> Doubles:
-    return _doubles(array.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
-
-
-def _strptime(text: pa.Array, form: str) -> Doubles:
-    return _since_1970(pc.strptime(text, form, "s", error_is_null=True))
-
-
-def _any_clock(text: pa.Array, date: str) -> Doubles:
-    values = np.fmax.reduce([_strptime(text, date + clock) for clock in _CLOCKS])
-    return np.where(values > -3e9, values, np.nan)  # %Y also reads a year of two digits, as the first century

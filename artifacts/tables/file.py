@@ -16,17 +16,20 @@ from interlock.artifacts.data_policy import Layout
 from interlock.artifacts.tables.binary import NpzSource, ParquetSource
 from interlock.artifacts.tables.cells import Cells, Doubles, class_indexes, label_codes
 from interlock.artifacts.tables.source import MAX_CELLS, MAX_COLUMNS, BadTable, Source, folded, without_unit
-from interlock.artifacts.tables.text import TextSource
+from interlock.artifacts.tables.text import COMPRESSIONS, TextSource
+from interlock.artifacts.tables.times import Times
 
 # How a column that is not plain numbers is read: "time" as seconds, "label" as one number for each distinct label,
 # and a tuple of classes as the index of each cell's class.
 Kind = Literal["time", "label"] | tuple[str, ...]
 Format = Literal["csv", "tsv", "parquet", "npz"]
 
+_NOT_READ = (".xls", ".xlsx", ".ods", ".json", ".jsonl", ".npy", ".h5", ".hdf5", ".mat", ".pkl", ".zip", ".tar", ".xz")
+
 
 def table_format(path: Path) -> Format:
-    suffix = path.suffix.lower()
-    if suffix in (".xls", ".xlsx", ".ods", ".json", ".jsonl", ".npy", ".h5", ".hdf5", ".mat", ".gz", ".zip", ".pkl"):
+    suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    if suffix in _NOT_READ:
         raise BadTable(f"{path}: {suffix} files are not read; save the table as CSV, Parquet or NPZ")
     formats: dict[str, Format] = {".parquet": "parquet", ".pq": "parquet", ".npz": "npz", ".tsv": "tsv", ".tab": "tsv"}
     return formats.get(suffix, "csv")
@@ -64,9 +67,14 @@ class TableFile:
         """Also gives `columns`, which include those found, as the file holds them."""
         cells, count = Cells(self.layout), 0
         numeric = {name: column for name, column in self.found.items() if name not in self.kinds}
+        times = {
+            name: Times(self.names[column], cells, self.layout.time_format)
+            for name, column in self.found.items()
+            if self.kinds.get(name) == "time"
+        }
         with self._explained():
             self._limit(self.source.declared_rows(columns) * len(columns))
-            for arrays in self.source.batches(columns, set(numeric.values())) if columns else ():
+            for arrays in self.source.batches(columns, set(numeric.values()), lambda: cells.decimal) if columns else ():
                 count += len(arrays) * len(arrays[0])
                 self._limit(count)
                 raw = dict(zip(columns, arrays, strict=True))
@@ -76,7 +84,7 @@ class TableFile:
                     if isinstance(kind, tuple):
                         values[name] = class_indexes(array, kind)
                     else:
-                        values[name] = cells.seconds(name, array) if kind == "time" else label_codes(array)
+                        values[name] = times[name].seconds(array) if kind == "time" else label_codes(array)
                 if len(arrays[0]):
                     yield {name: values[name] for name in self.found}, raw
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ from interlock.artifacts.errors import InterlockError
 MAX_COLUMNS = 20_000
 MAX_CELLS = 2_000_000_000
 MAX_LINE = 1 << 20
-MAX_UNPACKED_BYTES = 2 << 30  # of any part of a file that must be unpacked in one piece
+MAX_UNPACKED_BYTES = 2 << 30  # of compressed text, and of any part of a binary file that is unpacked in one piece
 BATCH_CELLS = 1 << 19
 
 
@@ -26,8 +26,13 @@ class Source(Protocol):
     def declared_rows(self, columns: Sequence[int]) -> int:
         """As far as the file says without being read through; else 0."""
 
-    def batches(self, columns: Sequence[int], numeric: Collection[int]) -> Iterator[list[pa.Array]]:
-        """The chosen columns, some rows at a time. `numeric` ones come as numbers or, failing that, as text."""
+    def batches(
+        self, columns: Sequence[int], numeric: Collection[int], decimal: Callable[[], str | None]
+    ) -> Iterator[list[pa.Array]]:
+        """The chosen columns, some rows at a time. `numeric` ones come as numbers or, failing that, as text.
+
+        `decimal` gives the decimal mark, once the rows so far have settled it.
+        """
 
 
 def folded(name: str) -> str:

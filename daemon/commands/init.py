@@ -35,7 +35,7 @@ def _names(given: Texts) -> list[str]:
 @click.option("--classes", multiple=True, metavar="NAMES", help="In the order of the model's scores.")
 @click.option("--columns", multiple=True, metavar="NAMES", help="Every column, if there is no header.")
 @click.option("--decimal", help="The decimal mark, where 1,234 reads both ways.")
-@click.option("--encoding", default="utf-8-sig", help="Of a text table. Default: UTF-8.")
+@click.option("--encoding", help="Of a text table that is neither UTF-8 nor UTF-16.")
 @click.option("--time-format", help="For dates that read both ways: %d/%m/%Y %H:%M.")
 @click.option("--missing", multiple=True, metavar="NUMBERS", help="Marks of a bad reading, such as -9999.")
 @click.option("--env", help="A Gymnasium id or module:factory, in place of labels.")
@@ -56,7 +56,7 @@ def init(
     classes: Texts,
     columns: Texts,
     decimal: str | None,
-    encoding: str,
+    encoding: str | None,
     time_format: str | None,
     missing: Texts,
     env: str | None,

@@ -1,4 +1,6 @@
+import bz2
 import csv
+import gzip
 import io
 import os
 import zipfile
@@ -33,6 +35,13 @@ SAVED = {
     "units in the header": "Flow (kg/s),Power [MW]\n1.5,10\n(0.25),20\n1234.5,30\n",
     "totals at the foot": "tag,flow,power\na,1.5,10\nb,0.25-,20\nc,1234.5,30\nTotal,1235.75,60\n",
     "a note over two lines": 'flow,note,power\n1.5,"a,\nb",10\n-0.25,,20\n1234.5,c,30\n',
+    "R's write.table": '"flow" "power"\n"7" 1.5 10\n"2" -0.25 20\n"c" 1234.5 30\n',
+    "R's write.table, unquoted": "flow\tpower\n1\t1.5\t10\n2\t-0.25\t20\n3\t1234.5\t30\n",
+    "R's write.csv": '"","flow","power"\n"1",1.5,10\n"2",-0.25,20\n"3",1234.5,30\n',
+    "R's write.csv2": '"";"flow";"power"\n"1";1,5;10\n"2";-0,25;20\n"3";1234,5;30\n',
+    "printed by pandas": "     flow  power\n0    1.50     10\n1   -0.25     20\n2 1234.50     30",
+    "Fortran": "  flow  power\n  0.15D+01  1.0d1\n -2.5D-01  0.2D+02\n  1.2345D+03  0.3+002\n",
+    "UTF-16": "flow\tpower\r\n1.5\t10\r\n-0.25\t20\r\n1234.5\t30\r\n".encode("utf-16"),
 }
 
 
@@ -62,7 +71,10 @@ def test_a_table_as_people_save_it_gives_the_clean_result(tmp_path, monkeypatch,
         ("flow,Flow ,flow,power\n7731,2,3,4\n", "2 columns named 'flow'"),
         ("flow,powr\n7731,2\n", "no column 'power'; is 'powr' meant"),
         ("7731,2\n3,4\n", "list the names in order under `columns`"),
-        (SAVED["clean"].encode("utf-16"), "set `encoding`"),
+        ("flow power\n7731 5 10\n2 5 20\n9 5 30\n", "row names too"),
+        ('"flow","power"\n"7731","5","10"\n"2","5","20"\n', "row names too"),
+        ("d\xe9bit,power\n7731,2\n".encode("cp1252"), "set `encoding`"),
+        (gzip.compress(SAVED["clean"].encode(), mtime=0), "name in .gz"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("flow,power\n" + "7731" * 300_000, "a line of more than"),
     ],
@@ -77,12 +89,30 @@ def test_what_is_ambiguous_or_wrong_is_named_and_no_cell_is_quoted(tmp_path, con
 def test_the_layout_settles_what_the_file_cannot(tmp_path):
     assert read(tmp_path, "flow;power\n1,234;1\n", decimal=",")["flow"] == [1.234]
     assert read(tmp_path, "flow;power\n1,234;1\n", decimal=".")["flow"] == [1234]
-    assert read(tmp_path, SAVED["tabs"].encode("utf-16"), encoding="utf-16") == CLEAN
+    assert read(tmp_path, "d\xe9bit\n1\n".encode("cp1252"), ["d\xe9bit"], encoding="cp1252") == {"d\xe9bit": [1]}
     bare = "1 1.5  10  \n2 -0.25  20  \n3 1234.5  30  \n"
     assert read(tmp_path, bare, columns=["unit", "flow", "power"]) == CLEAN
     assert read(tmp_path, SAVED["clean"], columns=["power", "flow"]) == CLEAN
     with pytest.raises(BadTable, match="3 cells in most rows, but `columns` lists 2"):
         read(tmp_path, bare, columns=["flow", "power"])
+
+
+@pytest.mark.parametrize(("file", "pack"), [("t.csv.gz", gzip.compress), ("T.TSV.BZ2", bz2.compress)])
+def test_compressed_text_is_read_unless_it_is_cut_short_or_unpacks_too_far(tmp_path, monkeypatch, file, pack):
+    assert read(tmp_path, pack(SAVED["UTF-16"]), file=file) == CLEAN
+    padded = pack(SAVED["clean"].encode() + b"\n" * 2000)
+    with pytest.raises(BadTable, match="cut short"):
+        read(tmp_path, padded[:-5], file=file)
+    monkeypatch.setattr(tables_text, "MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(BadTable, match="unpacks to more than"):
+        read(tmp_path, padded, file=file)
+
+
+def test_words_mean_the_same_in_every_block(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables_text, "BLOCK_CHARACTERS", 1)
+    columns = read(tmp_path, "flow,power\n" + "Bad,1\nTRUE,2\nBad,Bad\n,3\n,\n" * 2)
+    np.testing.assert_array_equal(columns["flow"], [np.nan, 1, np.nan, np.nan] * 2)
+    np.testing.assert_array_equal(columns["power"], [1, 2, np.nan, 3] * 2)
 
 
 def test_bad_readings_and_ragged_rows_become_nan(tmp_path):
@@ -106,8 +136,31 @@ def test_bad_readings_and_ragged_rows_become_nan(tmp_path):
         "1710428400",
     ],
 )
-def test_timestamps_become_seconds(tmp_path, stamp):
-    assert read(tmp_path, f"at,flow\n{stamp},1\n", ["at"], kinds={"at": "time"}) == {"at": [1710428400]}
+@pytest.mark.parametrize("form", ["at,flow\n{},1\n", " at  flow\n {}  1\n", '"flow" "at"\n"1" 1 {}\n'])
+def test_timestamps_become_seconds(tmp_path, stamp, form):
+    assert read(tmp_path, form.format(stamp), ["at", "flow"], kinds={"at": "time"}) == {"at": [1710428400], "flow": [1]}
+
+
+def test_a_date_and_a_time_under_two_names_stay_two_columns(tmp_path):
+    assert read(tmp_path, "date time flow\n2024-03-14 15:00:00 1\n", ["flow"]) == {"flow": [1]}
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "seconds"),
+    [
+        ("at", [45365.625, 45365.66666667, 45365.70833333], [1710428400, 1710432000, 1710435600]),
+        ("at", [45365.625, 45365.62569444, 45365.62638889], [1710428400, 1710428460, 1710428520]),
+        ("at (d)", [45365.625, 45366.625], [1710428400, 1710514800]),
+        ("at (d)", [0, 1], [0, 86400]),
+        ("at [ms]", [0, 250], [0, 0.25]),
+        ("at (s)", [45365.625, 45365.66666667], [45365.625, 45365.66666667]),
+        ("at", [45365, 45365.04, 45365.08], [45365, 45365.04, 45365.08]),
+        ("at", [45365, 45366], [45365, 45366]),
+    ],
+)
+def test_serial_dates_and_stated_units_become_seconds(tmp_path, header, cells, seconds):
+    content = f"{header},flow\n" + "".join(f"{cell},1\n" for cell in cells)
+    assert read(tmp_path, content, ["at"], kinds={"at": "time"})["at"] == pytest.approx(seconds, abs=1e-3, rel=0)
 
 
 def test_a_date_with_two_readings_needs_its_format(tmp_path):

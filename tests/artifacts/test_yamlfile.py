@@ -43,6 +43,8 @@ CLEAN = "rows: 1000\ninner:\n  limit: 0.001\nnames: [a]\n"
         CLEAN.replace("[a]", "a"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(" ", "\xa0"),
+        CLEAN.replace("  ", "\t").replace("[a]", "\n\t-\ta\t# one"),
+        CLEAN.replace(": ", ":\t"),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         f"---\n{CLEAN}...\n",
@@ -79,7 +81,7 @@ def test_ordinary_ways_to_type_a_file_give_the_clean_result(read, content):
         ("wait: 1:30", "write a duration"),
         ("wait: 1 month", "write a duration"),
         ('file: "a\\0b"', "null character"),
-        ("inner:\n\tlimit: 1", "a.yaml:2: .*not tabs"),
+        ("inner:\n  why: a\n\tlimit: 1", "a.yaml:3: .*not tabs"),
         ("```yaml\nrows: 1\n```", "Markdown fence"),
         ("names: [caf\xe9]".encode("cp1252"), "save it as UTF-8"),
         ("# nothing\n", "is empty"),
@@ -94,6 +96,7 @@ def test_a_mistake_is_refused_by_its_line_key_and_cause(read, content, message):
 
 def test_text_stays_text(read):
     assert read("names: [no, 010, 1e3, 12:30, 'null']").names == ("no", "010", "1e3", "12:30", "null")
+    assert read('inner:\n\twhy: "a\tb"').inner.why == "a\tb"
 
 
 @pytest.mark.parametrize(

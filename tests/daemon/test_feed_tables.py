@@ -35,6 +35,15 @@ def test_unix_time_in_any_unit_spans_the_same(tmp_path, ticks):
     assert np.ptp(sent(tmp_path, f"time,density,flow,acted_power\n{rows}").time) == pytest.approx(60)
 
 
+@pytest.mark.parametrize(
+    ("header", "step", "seconds"),
+    [("time", 1 / 24, 3600), ("time (d)", 1, 86400), ("time (s)", 1, 1), ("time", 0.02, 0.02)],
+)
+def test_serial_dates_span_days_and_seconds_near_them_span_seconds(tmp_path, header, step, seconds):
+    rows = "".join(f"{45000.5 + row * step},1,2,3\n" for row in range(3))
+    assert np.ptp(sent(tmp_path, f"{header},density,flow,acted_power\n{rows}").time) == pytest.approx(2 * seconds)
+
+
 def test_classes_are_given_by_name_or_index(tmp_path):
     classifier = {
         "task": "classification",
@@ -50,6 +59,7 @@ def test_classes_are_given_by_name_or_index(tmp_path):
     [
         ("density,flow,power\n1,2,3\n", {}, "no column 'acted_power'"),
         ("density,flow,acted_power\n", {}, "has no rows"),
+        ("time,density,flow,acted_power\n45000.5,1,2,3\n45001,1,2,3\n", {}, "could be seconds, or a spreadsheet's"),
         ("density,flow,acted_power\n1,2,3\n", {"routing": {"signals": "contacts"}}, "no column 'contacts'"),
     ],
 )
