@@ -19,7 +19,7 @@ MEASURED = {
     "envelope": "limit time_limit",
     "parity": "typical corners range precision batch non_finite",
     "abstention": "near far several ood false_abstention evidence",
-    "reproducibility": "difference control",
+    "reproducibility": "difference patch control stored",
     "claims": "declared regime output",
     "latency": "p99",
     "generalisation": "band distance coverage effect adaptation evidence",

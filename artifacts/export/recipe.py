@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from interlock.artifacts.candidate import Candidate
@@ -24,14 +24,18 @@ def run_recipe(
     *,
     env: Mapping[str, str] | None = None,
     files: Mapping[str, Path] | None = None,
+    without: Sequence[str] = (),
     seconds: float = SECONDS,
     memory: int = MEMORY,
 ) -> Candidate:
-    """The candidate as the recipe left it. Each of `files` is copied in, and named by its environment variable."""
+    """The candidate as the recipe left it.
+
+    Each of `files` is copied in, and named by its environment variable. The files in `without` are left out.
+    """
     manifest = candidate.manifest
     require_recipe(candidate)
     folder = Path(tempfile.mkdtemp(dir=scratch, prefix="recipe-")).absolute()
-    work = _copy_without_model(candidate, folder / "candidate")
+    work = _copy(candidate, folder / "candidate", without)
     variables = dict(env or {})
     for name, file in {"INTERLOCK_TRAIN": table, **(files or {})}.items():
         (folder / name.lower()).mkdir()
@@ -55,8 +59,8 @@ def require_recipe(candidate: Candidate) -> None:
         )
 
 
-def _copy_without_model(candidate: Candidate, work: Path) -> Path:
-    products = [candidate.folder / name for name in candidate.products]
+def _copy(candidate: Candidate, work: Path, without: Sequence[str]) -> Path:
+    products = [candidate.folder / name for name in (*candidate.products, *without)]
     left_out = {*products, *(path.with_name(f"{path.name}.data") for path in products)}
 
     def ignored(folder: str, names: list[str]) -> list[str]:
