@@ -4,7 +4,7 @@ The floor reads the table with pyarrow and runs candidate and incumbent on ONNX 
 Each side runs in a fresh process on one thread, warmed on a small table as a worker would be. Times are CPU time, and
 the best of the repeats.
 
-    python benchmarks/holdout.py [--rows 1000000] [--format parquet|csv] [--repeats 3]
+    python benchmarks/holdout.py [--rows 1000000 10000000] [--format parquet|csv] [--repeats 3]
 """
 
 import argparse
@@ -95,21 +95,20 @@ def timed(job: Callable[[Path, list[Model]], None], path: Path) -> tuple[float, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument("--format", choices=["parquet", "csv"], default="parquet")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    print("| rows | floor | its peak memory | the three gates | their peak memory | ratio |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1, None, (), 1) as pool:
         path = Path(folder) / f"holdout.{options.format}"
-        write_table(path, options.rows, 1)
         write_table(path.with_stem("train"), 20_000, 2)
         write_table(path.with_stem("warm"), 2_000, 3)
-        runs = [[pool.apply(timed, (job, path)) for job in (floor, gates)] for _ in range(options.repeats)]
-    (bare, bare_mb), (ours, ours_mb) = (min(each) for each in zip(*runs, strict=True))
-    print(
-        f"{options.rows:,} rows of {options.format}: floor {bare:.2f} s, {bare_mb} MB; "
-        f"gates {ours:.2f} s, {ours_mb} MB; {ours / bare:.2f}x the floor"
-    )
+        for rows in options.rows:
+            write_table(path, rows, 1)
+            runs = [[pool.apply(timed, (job, path)) for job in (floor, gates)] for _ in range(options.repeats)]
+            (bare, bare_mb), (ours, ours_mb) = (min(each) for each in zip(*runs, strict=True))
+            print(f"| {rows:,} | {bare:.2f} s | {bare_mb} MB | {ours:.2f} s | {ours_mb} MB | {ours / bare:.2f} |")
 
 
 if __name__ == "__main__":

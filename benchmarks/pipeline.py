@@ -1,6 +1,6 @@
 """From a file to a verdict, against the tools that a team assembles today (baseline/assembled.py), in one run.
 
-    python benchmarks/pipeline.py [--baseline PYTHON] [--rows 100000] [--repeats 3] [--batch 50]
+    python benchmarks/pipeline.py [--baseline PYTHON] [--rows 100000] [--repeats 5] [--batch 50]
 
 The model is a 41-256-256-12 MLP (six values and their sigmas) with a clamp and an abstain flag, and the plant is
 simulated: its truth is that network's, plus noise. Every candidate is a new file, passes, and is compared with an
@@ -10,6 +10,7 @@ may use every core.
 
 import argparse
 import json
+import logging
 import statistics
 import subprocess
 import sys
@@ -22,12 +23,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-import yaml
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from sites import COMMAND, SLOT, Site, until
 
+from interlock.daemon.inbox import VERDICT_SUFFIX
+
 INPUTS, OUTPUTS = 41, 6
+SETTLE = 1
 NAMES = [f"obs_{index}" for index in range(INPUTS)] + [f"act_{index}" for index in range(OUTPUTS)]
 SLOT_FIELDS = {
     "inputs": [{"name": "obs", "count": INPUTS, "range": [-5, 5], "regime": [-3, 3]}],
@@ -78,6 +81,7 @@ class Candidates:
             )
             torch.export.save(program, path)
         if self.onnx is None:
+            logging.getLogger("torch.onnx").setLevel(logging.ERROR)
             self.onnx = torch.onnx.export(
                 program, output_names=["value", "sigma", "abstain"], verbose=False
             ).model_proto
@@ -105,7 +109,9 @@ def row(path: str, ours: list[float], theirs: list[float], goal: str) -> None:
     print(f"| {path} | {mine:.2f} s | {other:.2f} s | {other / mine:.1f}x | {goal} |", flush=True)
 
 
-def warm(site: Site, candidates: Candidates, baseline: list[object], repeats: int) -> None:
+def warm(site: Site, candidates: Candidates, baseline: list[object], repeats: int) -> list[str]:
+    """Returns where each side's time went."""
+    profiles = []
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(list(map(str, baseline)), text=True, **pipes) as peer:
         for suffix, goal in ((".pt2", "5x"), (".onnx", "10x")):
@@ -121,13 +127,27 @@ def warm(site: Site, candidates: Candidates, baseline: list[object], repeats: in
             ours, theirs, ours_plain, theirs_plain = map(list, zip(*runs[1:], strict=True))
             row(f"`submit --wait`, warm, from {suffix}", ours, theirs, goal)
             row("the same, without the envelope and the attack", ours_plain, theirs_plain, "")
-            print(f"{suffix}: gates {gates}\n{suffix}: baseline {steps}", file=sys.stderr)
+            for side, spent in (("Interlock", gates), ("baseline", steps)):
+                profiles.append(f"{side}, {suffix}: " + ", ".join(f"{name} {each:.2f}" for name, each in spent.items()))
+    return profiles
+
+
+def dropped(site: Site, candidates: Candidates, repeats: int) -> None:
+    """The floor is the time for which a file must lie unchanged."""
+    runs = []
+    for _ in range(repeats):
+        candidate = candidates.new(".onnx", twin=False)
+        started, verdict = time.perf_counter(), site.inbox / f"{candidate.name}{VERDICT_SUFFIX}"
+        site.drop(candidate.name, candidate.read_bytes())
+        until(lambda verdict=verdict: verdict.exists() and "passed" in verdict.read_text())
+        runs.append(time.perf_counter() - started)
+    print(f"| ONNX in the inbox, to its verdict file | {statistics.median(runs):.2f} s | {SETTLE} s to settle | | |")
 
 
 def cold(site: Site, candidates: Candidates, incumbent: Path, baseline: list[object], repeats: int) -> None:
     for suffix in (".pt2", ".onnx"):
         ours, theirs = [], []
-        for _ in range(repeats):
+        for _ in range(min(repeats, 3)):
             candidate = candidates.new(suffix)
             ours.append(timed(COMMAND, "check", site.slot_file, candidate, "--incumbent", incumbent)[0])
             theirs.append(timed(*baseline, feed=f"{candidate.with_suffix(suffix)}\n")[0])
@@ -148,8 +168,11 @@ def together(site: Site, candidates: Candidates, size: int) -> None:
 
     paths = [candidates.new(".onnx", twin=False) for _ in range(2 * size + 4)]
     drain(paths[:4])  # so that every worker is warm
-    singly = sum(drain([path]) for path in paths[4 : 4 + size])
-    row(f"{size} ONNX files at once, against one at a time", [drain(paths[4 + size :])], [singly], "1.8x")
+    # Half of the single ones go before and half after, so that a drift in the machine's speed favours neither side.
+    singly = sum(drain([path]) for path in paths[4 : 4 + size : 2])
+    at_once = drain(paths[4 + size :])
+    singly += sum(drain([path]) for path in paths[5 : 4 + size : 2])
+    row(f"{size} ONNX files at once, against one at a time", [at_once], [singly], "1.8x")
 
 
 def main() -> None:
@@ -158,12 +181,12 @@ def main() -> None:
         "--baseline", default="build/baseline/bin/python", help="a Python with baseline/requirements.txt"
     )
     parser.add_argument("--rows", type=int, default=100_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--batch", type=int, default=50)
-    parser.add_argument("--only", nargs="+", default=["warm", "cold", "together"])
+    parser.add_argument("--only", nargs="+", default=["warm", "inbox", "cold", "together"])
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, Site(folder := Path(name), SLOT_FIELDS) as site:
-        site.config.write_text(yaml.safe_dump(yaml.safe_load(site.config.read_text()) | {"workers": 2, "rescan": 5}))
+    defaults = {"workers": None, "rescan": 5, "settle": SETTLE}
+    with tempfile.TemporaryDirectory() as name, Site(folder := Path(name), SLOT_FIELDS, **defaults) as site:
         write_rows(folder / "train.parquet", 20_000, seed=1)
         write_rows(folder / "holdout.parquet", options.rows, seed=2)
         candidates = Candidates(folder)
@@ -173,12 +196,14 @@ def main() -> None:
         site.call("/approve", candidate=site.clear_shadow(incumbent.name, traffic), reason="the first")
         baseline = [Path(options.baseline).absolute(), Path(__file__).with_name("baseline") / "assembled.py", folder]
         print("| path | Interlock | baseline | ratio | goal |\n|---|---|---|---|---|")
-        if "warm" in options.only:
-            warm(site, candidates, baseline, options.repeats)
+        profiles = warm(site, candidates, baseline, options.repeats) if "warm" in options.only else []
+        if "inbox" in options.only:
+            dropped(site, candidates, options.repeats)
         if "cold" in options.only:
             cold(site, candidates, incumbent, baseline, options.repeats)
         if "together" in options.only:
             together(site, candidates, options.batch)
+    print("\nSeconds in each step of the last warm runs:", *profiles, sep="\n- ")
 
 
 if __name__ == "__main__":
