@@ -16,13 +16,13 @@ from interlock.artifacts.errors import BadCandidate, Incomplete
 MAX_BYTES = 2 << 30
 MAX_FILES = 10_000
 MAX_DEPTH = 24
+SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 
-_TARS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 _Member = tuple[str, int, IO[bytes] | None]  # a folder has no content
 
 
 def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith((".zip", *_TARS))
+    return path.name.lower().endswith(SUFFIXES)
 
 
 def is_clutter(name: str) -> bool:

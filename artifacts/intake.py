@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
+from interlock.artifacts import archive
 from interlock.artifacts.errors import BadCandidate, Incomplete
 
 MAX_FILES = 10_000
@@ -66,7 +67,7 @@ def _top(parent: int, name: str) -> Iterator[Entry]:
     if stat.S_ISDIR(_status(parent, name).st_mode):
         yield from _below(parent, name, "candidate")
         return
-    suffix = ".tar.gz" if name.lower().endswith(".tar.gz") else PurePosixPath(name).suffix.lower()
+    suffix = next(filter(name.lower().endswith, archive.SUFFIXES), PurePosixPath(name).suffix.lower())
     yield from _below(parent, name, f"candidate{suffix}")
     if suffix == ".onnx" and os.access(name + EXTERNAL_DATA, os.F_OK, dir_fd=parent, follow_symlinks=False):
         yield from _below(parent, name + EXTERNAL_DATA, name + EXTERNAL_DATA)

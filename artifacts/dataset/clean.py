@@ -1,20 +1,17 @@
 """Writes a training table again, clean, for a recipe."""
 
-import csv
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet as pq
 
 from interlock.artifacts.dataset.files import rows_of
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.tables import BadTable, TableFile
 from interlock.artifacts.tables.binary import NpzSource
 from interlock.artifacts.tables.cells import Cells, Doubles
+from interlock.artifacts.tables.writing import with_vectors, write_table
 
 
 def write_clean(file: TableFile, slot: Slot, like: TableFile, folder: Path, altered: bool) -> Path:
@@ -28,18 +25,8 @@ def write_clean(file: TableFile, slot: Slot, like: TableFile, folder: Path, alte
         for name in slot.signature.output_names:
             table = table.set_column(table.column_names.index(name), name, table[name].take(shuffle))
     path = folder / f"train.{like.format}"
-    if like.format == "parquet":
-        pq.write_table(_with_vectors(table, like), path)
-    elif like.format == "npz":
-        table = _with_vectors(table, like)
-        with zipfile.ZipFile(path, "w") as archive:  # np.savez has keywords that a column could be named for
-            for name, column in zip(table.column_names, table.columns, strict=True):
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    array = _array(column.combine_chunks())
-                    shape = getattr(like.source, "row_shapes", {}).get(name) if array.ndim > 1 else None
-                    np.save(member, array.reshape(-1, *shape) if shape else array)
-    else:
-        _write_text(table, path, "\t" if like.format == "tsv" else ",")
+    with path.open("wb") as copy:
+        write_table(with_vectors(table, _vectors(like)), copy, like.format, getattr(like.source, "row_shapes", None))
     return path
 
 
@@ -99,36 +86,11 @@ def _is_blank(array: pa.Array) -> bool:
     return pa.types.is_string(array.type) and not pc.any(pc.not_equal(array, "")).as_py()
 
 
-def _with_vectors(table: pa.Table, like: TableFile) -> pa.Table:
-    """Gathers `obs_0`, `obs_1`, ... into `obs`, where the slot's own file holds them so."""
+def _vectors(like: TableFile) -> dict[str, list[str]]:
+    """The columns that the slot's own file holds together."""
     spelled = {column: name for name, column in like.found.items()}
     vectors: dict[str, list[str]] = {}
     for column, (key, index) in enumerate(getattr(like.source, "places", ())):
         if isinstance(index, int):
             vectors.setdefault(key, []).append(spelled.get(column, like.names[column]))
-    for key, names in vectors.items():
-        if set(names) <= set(table.column_names):
-            cells = np.stack([table[name].to_numpy() for name in names], axis=1)
-            table = table.drop_columns(names).append_column(
-                key, pa.FixedSizeListArray.from_arrays(cells.ravel(), len(names))
-            )
-    return table
-
-
-def _array(column: pa.Array) -> np.typing.NDArray[np.generic]:
-    if isinstance(column.type, pa.FixedSizeListType):
-        return _array(column.flatten()).reshape(len(column), -1)
-    array = np.asarray(column.to_numpy(zero_copy_only=False))
-    return array.astype(str) if array.dtype.hasobject else array
-
-
-def _write_text(table: pa.Table, path: Path, separator: str) -> None:
-    texts = [column for column in table.columns if pa.types.is_string(column.type)]
-    special = any(pc.any(pc.match_substring_regex(column, f'["\r\n{separator}]')).as_py() for column in texts)
-    with path.open("w", encoding="utf-8", newline="") as header:
-        csv.writer(header, delimiter=separator, lineterminator="\n").writerow(table.column_names)
-    options = pyarrow.csv.WriteOptions(
-        include_header=False, delimiter=separator, quoting_style="needed" if special else "none"
-    )
-    with path.open("ab") as file:
-        pyarrow.csv.write_csv(table, file, options)
+    return vectors

@@ -10,8 +10,11 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from interlock.artifacts.export.graph import constants, needed_for, opset, prune, reads
+from interlock.artifacts.errors import BadCandidate
+from interlock.artifacts.export.graph import constants, needed_for, prune, reads
 from interlock.artifacts.export.runtime import ports_of
+from interlock.artifacts.export.wiring import Array, Core, Wiring, feeds_for
+from interlock.artifacts.opsets import opset
 
 _ELEMENTWISE = frozenset(
     """Abs Acos Add And Asin Atan Cast Ceil Celu Clip Cos Cosh Div Dropout Elu Equal Erf Exp Floor Gelu Greater
@@ -68,6 +71,18 @@ def free_batch(original: ModelProto, batch: int) -> ModelProto | None:
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     model.ir_version = max(model.ir_version, 4)
     return model
+
+
+def frozen_rows(core: Core, wiring: Wiring, x: Array, output: str) -> int:
+    """How many rows the output has whatever the input has, if that is several; else 0."""
+    if wiring.batch is not None:
+        return 0
+    alone = core.run(feeds_for(wiring, x[:1]))[output]
+    try:
+        frozen = core.run(feeds_for(wiring, x[:2]))[output].shape == alone.shape
+    except BadCandidate:
+        frozen = alone.ndim > 1
+    return len(alone) if frozen and alone.ndim and len(alone) > 1 else 0
 
 
 def forget_shapes(model: ModelProto) -> None:

@@ -9,8 +9,8 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.graph import nodes, prune
+from interlock.artifacts.opsets import opset
 
 DEFAULT_OPSET = 13
 
@@ -59,12 +59,9 @@ class Builder:
         return self.op("Div", self.fold("Add", tensors), self.constant(len(tensors)))
 
     def include(self, model: ModelProto, prefix: str, feeds: dict[str, str]) -> None:
-        """Each of the model's tensors is then `prefix` and its name."""
-        used = {node.domain for node in nodes(model)} | {"", "ai.onnx"}
-        for entry in (entry for entry in model.opset_import if entry.domain in used):
-            domain = "" if entry.domain == "ai.onnx" else entry.domain
-            if self.opsets.setdefault(domain, entry.version) != entry.version:
-                raise BadCandidate("export.ensemble", "the members of an ensemble must have the same opset")
+        """Each of the model's tensors is then `prefix` and its name. All that are included must have one opset."""
+        used = {"" if node.domain == "ai.onnx" else node.domain for node in nodes(model)} | {""}
+        self.opsets |= {domain: version for domain in sorted(used) if (version := opset(model, domain))}
         self.ir_version = max(self.ir_version, model.ir_version)
         graph = onnx.compose.add_prefix_graph(model.graph, prefix)
         self.graph.node.extend(helper.make_node("Identity", [fed], [prefix + name]) for name, fed in feeds.items())

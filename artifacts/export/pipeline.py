@@ -18,11 +18,12 @@ from interlock.artifacts.errors import BadCandidate, BadEnvironment
 from interlock.artifacts.export import offline, rewrite
 from interlock.artifacts.export.form import Formed, Original, form, trial_rows
 from interlock.artifacts.export.formats import DESCRIPTIONS, identify
-from interlock.artifacts.export.graph import nodes, opset
+from interlock.artifacts.export.graph import nodes
 from interlock.artifacts.export.recipe import SECONDS, run_recipe
 from interlock.artifacts.export.runtime import invalid
 from interlock.artifacts.export.scaling import Units
 from interlock.artifacts.export.vetting import check_fits, read_onnx
+from interlock.artifacts.opsets import opset
 from interlock.artifacts.slot import Slot
 from interlock.controller.runner import Model, ModelError
 

@@ -1,6 +1,6 @@
 """Which of a model's output tensors plays which role."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,8 +31,17 @@ class Source:
 Roles = dict[str, Source]
 
 
-def assign(sample: Tensors, manifest: Manifest, signature: Signature, labels: Sequence[str] = ()) -> Roles:
-    """`sample` is each output but the state, on some rows. `labels` are a classifier's own names for its columns."""
+def assign(
+    sample: Tensors,
+    manifest: Manifest,
+    signature: Signature,
+    labels: Sequence[str] = (),
+    frozen_rows: Callable[[str], int] = lambda _: 0,
+) -> Roles:
+    """`sample` is each output but the state, on some rows. `labels` are a classifier's own names for its columns.
+
+    `frozen_rows` tells of a tensor that looks too wide whether it really has too many rows.
+    """
     widths = {name: tensor.shape[1] for name, tensor in sample.items()}
     shown = ", ".join(f"{name} [batch, {width}]" for name, width in list(widths.items())[:12])
     try:
@@ -44,7 +53,7 @@ def assign(sample: Tensors, manifest: Manifest, signature: Signature, labels: Se
         else:
             roles = _guessed(sample, widths, signature)
         roles = {role: source for role, source in roles.items() if role not in ("ignore", "state")}
-        _check(roles, signature)
+        _check(roles, signature, frozen_rows)
         return {role: _in_slot_order(role, source, signature, labels) for role, source in roles.items()}
     except ValueError as error:
         raise BadCandidate("export.outputs", f"{error}. The model gives {shown}") from None
@@ -109,7 +118,7 @@ def _width(role: str, signature: Signature) -> int:
     return 1 if role in _PER_ROW else len(signature.outputs[0].classes) if role in SCORES else len(signature.outputs)
 
 
-def _check(roles: Roles, signature: Signature) -> None:
+def _check(roles: Roles, signature: Signature, frozen_rows: Callable[[str], int]) -> None:
     main, extra = (SCORES, ()) if signature.task == "classification" else (("value",), SPREADS)
     if foreign := [role for role in roles if role not in (*main, *extra, *_PER_ROW)]:
         raise ValueError(f"a {signature.task} slot has no use for {foreign[0]}; it needs {' or '.join(main)}")
@@ -118,6 +127,12 @@ def _check(roles: Roles, signature: Signature) -> None:
     for role, source in roles.items():
         wanted = _width(role, signature)
         if len(source.picks) != wanted and not (role in SCORES and (len(source.picks), wanted) == (1, 2)):
+            if rows := max(map(frozen_rows, source.tensors), default=0):
+                raise BadCandidate(
+                    "export.outputs",
+                    f"given one row, {role} has {rows}. A trace fixes `len(x)` and `int(x.shape[0])` at its example's "
+                    "size; write `x.shape[0]` and save the model again, or trace it on one row",
+                )
             raise ValueError(f"{role} has {len(source.picks)} columns, and the slot needs {wanted}")
 
 

@@ -55,7 +55,7 @@ class _Explicit(torch.nn.Module):
 
 
 def to_onnx(core: TorchCore, manifest: Manifest, x: Array, opset: int | None, path: Path) -> dict[str, Any]:
-    """Tries each way of exporting until one matches the model on `x`. If none does, the first that ran is kept."""
+    """Tries each way of exporting until one matches the model on `x`. If none does, parity will say so."""
     if core.hidden and core.wiring.memories:
         raise BadCandidate("export.state", "the model takes state as an argument and keeps more in buffers; use one")
     wanted = drive(core, core.wiring, manifest, x)
@@ -78,8 +78,10 @@ def to_onnx(core: TorchCore, manifest: Manifest, x: Array, opset: int | None, pa
             except BadCandidate as error:
                 failure = failure or error
                 continue
-            content = written if matches else content or written
-            if matches or _branches(said):
+            # What Python read from a tensor may be only the batch size, so a trace at one size has the last word.
+            final = matches or (not free and bool(_branches(said)))
+            content = written if final else content or written
+            if final:
                 break
     if not content:
         raise failure or AssertionError

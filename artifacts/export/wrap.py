@@ -10,6 +10,7 @@ from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.builder import Builder
 from interlock.artifacts.export.roles import SCORES, SPREADS, Roles
 from interlock.artifacts.export.scaling import Units
+from interlock.artifacts.export.upgrade import at_one_opset
 from interlock.artifacts.export.wiring import Array, Memory, Tensors, Wiring
 from interlock.controller.runner import open_session
 from interlock.controller.signature import Signature
@@ -66,6 +67,7 @@ def wrap(members: Sequence[Member], units: Units, signature: Signature, single_r
     if state_size:
         builder.input(STATE_IN, batch, state_size)
     readings, renewed, used = [], [], 0
+    graphs = at_one_opset([member.graph for member in members])
     for number, member in enumerate(members):
         prefix, wiring = f"model{number}/", member.wiring
         copies = wiring.batch or 1  # a graph that is fixed at several rows is given the same row in each
@@ -83,7 +85,7 @@ def wrap(members: Sequence[Member], units: Units, signature: Signature, single_r
             tensor = builder.columns(STATE_IN, range(used, used := used + initial.size), state_size)
             tensor = builder.reshape(tensor, initial.shape)
             feeds[port.name] = tensor if port.dtype == "float32" else builder.cast(tensor, port.dtype)
-        builder.include(member.graph, prefix, feeds)
+        builder.include(graphs[number], prefix, feeds)
         tables = {
             name: _table(builder, member, prefix, name, width)
             for source in member.roles.values()

@@ -1,6 +1,5 @@
 """A slot drafted from labelled tables: its columns, its regime, a split, and a threshold to start from."""
 
-import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
@@ -13,13 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet as pq
 
 from interlock.artifacts.data_policy import Layout
 from interlock.artifacts.errors import BadConfig
-from interlock.artifacts.tables import BadTable, Kind, TableFile, column_names, table_format
+from interlock.artifacts.tables import BadTable, Format, Kind, TableFile, column_names, table_format
 from interlock.artifacts.tables.source import folded, without_unit
+from interlock.artifacts.tables.times import stated_unit
+from interlock.artifacts.tables.writing import with_vectors, write_table
 from interlock.controller.signature import LARGEST, Floats, Mask
 from interlock.daemon.drafting.draft import Column, Draft, covering, is_vector, vector_of
 from interlock.daemon.drafting.split import TIERS, by_blocks, by_groups, least_gap
@@ -91,11 +90,14 @@ def draft_from_tables(name: str, request: Request) -> Draft:
 
     spelled = _spellings(list(values))
     written = {spelled[key]: pa.array(column) for key, column in values.items()}
+    if time in kinds:  # it was read as seconds, and its name may have kept another unit
+        written[spelled[time]] = pa.array(clock / (stated_unit(spelled[time]) or 1))
     if group in kinds:
         written[spelled[group]] = cells[group].filter(pa.array(usable))
     if classes:
         written[spelled[outputs[0]]] = pa.array(classes).take(values[outputs[0]].astype(np.int64))
-    suffix = table_format(request.tables[0]).replace("tsv", "csv")
+    suffix = table_format(request.tables[0])
+    suffix = "csv" if suffix == "tsv" else suffix
     files = {
         f"data/{name}-{tier}.{suffix}": encoded(pa.table(written).filter(pa.array(tiers == index)), suffix)
         for index, tier in enumerate(TIERS)
@@ -132,19 +134,12 @@ def resolve(wanted: Sequence[str], names: Sequence[str], option: str) -> list[st
     return list(dict.fromkeys(found))
 
 
-def encoded(table: pa.Table, suffix: str) -> bytes:
-    file = io.BytesIO()
-    if suffix == "parquet":
-        pq.write_table(table, file)
-    elif suffix == "npz":
-        np.savez(file, **_arrays(table))
-    else:
-        header = io.StringIO()
-        csv.writer(header, lineterminator="\n").writerow(table.column_names)
-        file.write(header.getvalue().encode())
-        words = [word for column in table.columns if column.type == pa.string() for word in column.unique().to_pylist()]
-        quoting = "needed" if any(set(word) & set('",\r\n') for word in words) else "none"
-        pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False, quoting_style=quoting))
+def encoded(table: pa.Table, form: Format) -> bytes:
+    """In NPZ, `obs_0`, `obs_1`, ... go back to being `obs`."""
+    if form == "npz":
+        runs = {vector: list(names) for vector, names in groupby(table.column_names, vector_of)}
+        table = with_vectors(table, {k: v for k, v in runs.items() if is_vector(v) and k not in table.column_names})
+    write_table(table, file := io.BytesIO(), form)
     return file.getvalue()
 
 
@@ -158,17 +153,6 @@ def _refuse_markers(columns: Mapping[str, Floats]) -> None:
                     f"{name} holds {end:.7g}, far from its other readings; give `--missing {end:.7g}` if that marks a "
                     "bad reading, or `--missing none` if it is real"
                 )
-
-
-def _arrays(table: pa.Table) -> dict[str, Any]:
-    """`obs_0`, `obs_1`, ... go back to being `obs`."""
-    arrays: dict[str, Any] = {}
-    for vector, group in groupby(table.column_names, vector_of):
-        columns = {name: table[name].to_numpy() for name in group}
-        if is_vector(list(columns)) and vector not in table.column_names:
-            columns = {vector: np.column_stack(list(columns.values()))}
-        arrays |= {name: cells.astype(str) if cells.dtype.hasobject else cells for name, cells in columns.items()}
-    return arrays
 
 
 def _key(given: str | None, usual: Sequence[str], names: Sequence[str], free: Sequence[str], option: str) -> str | None:

@@ -7,6 +7,7 @@ import pytest
 from candidate_bench import Bench, linear
 
 from interlock.artifacts.errors import Incomplete
+from interlock.artifacts.intake import copy_candidate
 
 MODEL = linear().SerializeToString()
 
@@ -70,13 +71,13 @@ def test_a_folder_without_a_manifest_waits_unless_it_is_an_mlflow_model(bench):
     assert "flavors are sklearn" in bench.refusal(folder).message
 
 
-@pytest.mark.parametrize("kind", ["zip", "gztar", "tar"])
+@pytest.mark.parametrize("kind", ["zip", "gztar", "tar", "xztar"])
 @pytest.mark.parametrize("inside_a_folder", [False, True])
 def test_an_archive_is_the_candidate_in_it_once_it_is_whole(bench, kind, inside_a_folder):
     folder = bench.candidate({"m.onnx": MODEL, ".DS_Store": "", "__MACOSX/._m.onnx": ""})
     roots = (folder.parent, folder.name) if inside_a_folder else (folder,)
     path = bench.folder / shutil.make_archive(str(bench.fresh() / "run"), kind, *roots)
-    assert bench.export(path).model.onnx == MODEL
+    assert bench.export(copy_candidate(path, bench.fresh())).model.onnx == MODEL
     whole = path.read_bytes()
     for arrived in (0, 9, len(whole.rstrip(b"\0")) // 2, len(whole.rstrip(b"\0")) - 6):
         path.write_bytes(whole[:arrived])

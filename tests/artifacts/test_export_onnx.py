@@ -204,6 +204,34 @@ def test_an_ensembles_spread_is_its_sigma(bench):
     assert said(export, "sigma") == members.std(axis=0)
 
 
+def test_an_ensembles_members_may_have_different_opsets(bench):
+    """The bounds of Clip and the axes of Unsqueeze became inputs, and Softmax changed its meaning, between these."""
+    body = "m = MatMul(x, w) c = Clip<min=-1.0, max=1.0>(m) u = Unsqueeze<axes=[2]>(c) s = Softmax(u) y = Flatten(s)"
+    files = {"old.onnx": graph(body, opset=9, ir=4, w=W), "new.onnx": linear()}
+    old = np.exp(np.clip(X @ W, -1, 1))
+    assert said(bench.export(bench.candidate(files, model=list(files)))) == (old / old.sum(1)[:, None] + X @ W) / 2
+
+
+def test_an_ensembles_members_may_have_different_ml_opsets(bench):
+    body = "s = ai.onnx.ml.Scaler<offset=[0.0], scale=[2.0]>(x) y = MatMul(s, w)"
+    files = {f"{n}.onnx": graph(body, opset=12 + n, domains=f', "ai.onnx.ml" : {n}', w=W) for n in (1, 3)}
+    assert said(bench.faithful(bench.candidate(files, model=list(files)))) == 2 * X @ W
+
+
+def test_a_member_that_cannot_be_converted_is_named(bench):
+    trees = (
+        'y = ai.onnx.ml.TreeEnsembleRegressor<n_targets=2, nodes_treeids=[0], nodes_nodeids=[0], nodes_modes=["LEAF"], '
+        "nodes_featureids=[0], nodes_values=[0.0], nodes_truenodeids=[0], nodes_falsenodeids=[0], target_treeids=[0], "
+        "target_nodeids=[0], target_ids=[0], target_weights=[1.0]>(x)"
+    )
+    scaled = "s = ai.onnx.ml.Scaler<offset=[0.0], scale=[2.0]>(x) y = MatMul(s, w)"
+    files = {
+        "a.onnx": graph(scaled, domains=', "ai.onnx.ml" : 5', w=W),
+        "b.onnx": graph(trees, domains=', "ai.onnx.ml" : 1'),
+    }
+    assert "member 2 has ai.onnx.ml opset 1" in bench.refusal(bench.candidate(files, model=list(files))).message
+
+
 def test_each_seed_is_exported_and_one_can_be_chosen(bench):
     export = bench.export(bench.candidate({"a.onnx": linear(), "b.onnx": linear(-W)}, seeds=["b.onnx"]))
     assert [seed.name for seed in export.seeds] == ["a.onnx", "b.onnx"]
