@@ -12,6 +12,7 @@ from interlock.artifacts.yamlfile import BadKey, Names, Schema, Share
 from interlock.controller.signature import Floats
 from interlock.gates.case import Case
 from interlock.gates.generalisation_bands import Band, Errors, banded, labelled_rows, merged_bands
+from interlock.gates.generalisation_evidence import describe_variables, extrapolation_note, regime_of, tracked_errors
 from interlock.gates.holdout import HoldoutPolicy, obstacles, per_output, rows_needed
 from interlock.gates.result import Check, Findings
 from interlock.gates.statistics.proportion import trials_needed
@@ -19,8 +20,6 @@ from interlock.gates.trained_range import trained_ranges
 
 # A few stray rows at each end do not widen what a model was trained on.
 STRAYS = 4
-# Rows just past the last training row are no extrapolation. A share of the regime.
-FRINGE = 0.02
 DISTANCES = (0.0, 0.5, 1.0, 2.0, 4.0, np.inf)
 DISTANCE = "the distance from the training data"
 
@@ -101,49 +100,23 @@ def judge(case: Case, policy: Policy) -> Findings:
         return Findings(checks + unfit)
 
     everywhere, inside = labelled_rows(case, policy.confidence)
-    judged = everywhere[inside]
-    limits = _limits(case, policy, judged)
+    judged, signature = everywhere[inside], case.signature
+    limits, names = _limits(case, policy, judged), signature.output_names
     least = max(
         policy.min_band_rows, 4 * trials_needed(min(limits[0], 1), policy.confidence) if judged.classifier else 0
     )
-    variables: list[dict[str, Any]] = []
-    notes, names = [], case.signature.output_names
-    tracked: dict[str, float | None] = {}
-    fringe, known = FRINGE * (case.signature.regime.high - case.signature.regime.low), {}
-    for column, (first, last) in trained.items():
-        x = everywhere.x[:, column]
-        known[column] = (x >= first - fringe[column]) & (x <= last + fringe[column])
-    within = everywhere.summary(np.logical_and.reduce(list(known.values())))
+    bands = {}
     for column in columns:
-        variable, x = case.signature.inputs[column], everywhere.x[:, column]
-        low, high = float(case.signature.regime.low[column]), float(case.signature.regime.high[column])
-        edges = np.linspace(low, high, policy.bands + 1)
-        bands = merged_bands(judged, judged.x[:, column], edges, least, policy.min_groups)
-        checks += _gap(variable.name, judged.x[:, column], low, high, policy)
-        checks += _in_every_band("band", variable.name, bands, names, limits, policy)
-        first, last = trained[column]
-        beyond = everywhere.summary(~known[column])
-        further = np.append((high - low) / policy.bands * np.arange(policy.bands), np.inf)
-        outer = banded(everywhere, np.where(x < low, x, np.nan), low - further[::-1])
-        outer += banded(everywhere, np.where(x > high, x, np.nan), high + further)
-        variables.append(
-            {"name": variable.name, "unit": variable.unit, "regime": [low, high], "trained": [first, last]}
-            | {"bands": [band.to_json() for band in bands], "outside_regime": [band.to_json() for band in outer]}
-            | {"inside_trained": within, "outside_trained": beyond}
-        )
-        if within["error"] and beyond["error"]:
-            pairs = zip(names[:3], beyond["error"], within["error"], strict=False)
-            errors = ", ".join(f"{name} {far:.4g} (inside {near:.4g})" for name, far, near in pairs)
-            notes.append(f"error outside {variable.name}'s trained range of {first:.4g} to {last:.4g}: {errors}")
-
+        name, x, ends = signature.input_names[column], judged.x[:, column], regime_of(signature, column)
+        bands[column] = merged_bands(judged, x, np.linspace(*ends, policy.bands + 1), least, policy.min_groups)
+        checks += _gap(name, x, *ends, policy)
+        checks += _in_every_band("band", name, bands[column], names, limits, policy)
     distance = train.distance(everywhere.x)
     near = merged_bands(judged, distance[inside], np.array(DISTANCES), least, policy.min_groups)
     checks += _in_every_band("distance", DISTANCE, near, names, limits, policy)
-    for output, name in enumerate(names):
-        worst = [band["error"][output] for variable in variables for band in variable["bands"]]
-        outside = [each["outside_trained"]["error"][output] for each in variables if each["outside_trained"]["error"]]
-        tracked[f"worst_band_error:{name}"] = float(np.max(worst))
-        tracked[f"outside_error:{name}"] = float(np.max(outside)) if outside else None
+
+    variables = describe_variables(signature, everywhere, trained, bands, policy.bands)
+    tracked = tracked_errors(variables, names)
     evidence: dict[str, Any] = {
         "metric": "error_rate" if judged.classifier else "rmse",
         "outputs": [{"name": name, "limit": limit} for name, limit in zip(names, limits, strict=True)],
@@ -158,13 +131,11 @@ def judge(case: Case, policy: Policy) -> Findings:
             checks += found.checks
             evidence[key] = {name: part for name, part in found.evidence.items() if name != "tracked"}
             tracked |= found.evidence.get("tracked", {})
-    note = "; ".join(notes[:3]) or "not measured outside the trained range: too few labelled rows lie there"
-    return Findings(checks, evidence | {"tracked": tracked}, note)
+    return Findings(checks, evidence | {"tracked": tracked}, extrapolation_note(variables, names))
 
 
 def _coverage(case: Case, policy: Policy, column: int, first: float, last: float) -> Check:
-    name, regime = case.signature.input_names[column], case.signature.regime
-    low, high = float(regime.low[column]), float(regime.high[column])
+    name, (low, high) = case.signature.input_names[column], regime_of(case.signature, column)
     share = max(0.0, min(last, high) - max(first, low)) / max(high - low, 1e-45)
     seen = f"at {first:.4g} only" if first == last else f"from {first:.4g} to {last:.4g}"
     message = f"{name}: trained {seen}, which spans {share:.0%} of the regime {low:.4g} to {high:.4g}"

@@ -75,6 +75,18 @@ def test_the_envelope_holds_a_tied_output(burner):
 
 def test_waiving_the_envelope_does_not_free_a_tied_output(burner):
     assert failed(judge(burner(), model(0.9998))["claims"]) == {"claims.output"}
+    assert check(judge(burner(), model(0.995))["claims"], "claims.output").passed
+
+
+def test_a_tied_output_that_is_not_finite_fails_where_the_envelope_is_waived(burner):
+    broken = onnx.load_from_string(model(0.995))
+    broken.graph.node.insert(0, onnx.helper.make_node("Div", ["x", "x"], ["one"]))
+    broken.graph.node[1].input[0] = "one"
+    assert failed(judge(burner(), broken.SerializeToString())["claims"]) == {"claims.output"}
+
+
+def test_a_candidate_with_nothing_to_claim_passes(burner):
+    assert judge(burner("  claims: {}\n"), model(0.9998))["claims"].status == "pass"
 
 
 def test_a_waiver_lifts_the_rule_and_still_shows_the_constraints(burner):

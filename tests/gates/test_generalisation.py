@@ -5,7 +5,10 @@ import pytest
 from closed_loop import WAIVED, check, failed, graph_bytes, judge, linear, write_slot
 from onnx import helper
 
+from interlock.artifacts.dataset.table import Rows
 from interlock.artifacts.errors import BadConfig
+from interlock.gates.generalisation import Policy, _gap
+from interlock.gates.generalisation_bands import Errors, banded, merged_bands
 from interlock.gates.policy import load_slot
 
 BALL = """name: ball
@@ -191,7 +194,8 @@ def test_one_harmful_learning_rate_fails_adaptation(cart):
 
 def test_adaptation_blames_a_broken_or_absent_recipe_and_not_a_thin_table(cart):
     slot = cart("adaptation: {}")
-    assert "boom" in check(adapt(slot, "raise SystemExit('boom')"), "generalisation.adaptation").message
+    broken = check(adapt(slot, "raise SystemExit('boom')"), "generalisation.adaptation")
+    assert (broken.passed, "boom" in broken.message) == (False, True)
     assert judge(slot, linear([[1], [0.1]]).onnx)["generalisation"].status == "fail"
     assert adapt(cart("adaptation: {examples: 500}")).status == "blocked"
 
@@ -221,3 +225,68 @@ def test_adaptation_episodes_are_whole_groups_and_a_recipe_gets_their_first_rows
     slot = write_slot(tmp_path, head, "generalisation", "adaptation: {examples: 8, learning_rates: 5, episodes: 2}")
     result = adapt(slot, RECIPE + "assert len(rows) == 8 and set(rows['t']) < {*range(1000, 1008), *range(1540, 1548)}")
     assert result.evidence["tracked"]["worst_adaptation_gain"] == pytest.approx(1, abs=1e-3), result.checks
+
+
+def test_too_few_pairs_block_and_an_effect_is_held_by_its_bound(cart):
+    model = linear([[1], [0.1]]).onnx
+    assert judge(cart("effects: {actions: force, min_pairs: 301}"), model)["generalisation"].status == "blocked"
+    found = judge(cart("effects: {actions: force}"), model)["generalisation"]
+    error = found.evidence["tracked"]["effect_error:next_speed"]
+    assert check(found, "generalisation.effect").observed > 1.03 * error
+    unpaired = judge(cart("effects: {actions: force}", paired=False), model)["generalisation"]
+    assert "0 pairs" in check(unpaired, "generalisation.evidence").message
+
+
+def test_a_band_is_held_by_its_bound_and_rows_outside_the_regime_or_the_holdout_do_not_help(cart, tmp_path):
+    slot = cart("variables: force, bands: 2")
+    speed, force, y = np.loadtxt(tmp_path / "holdout.csv", delimiter=",", skiprows=1).T
+    before = judge(slot, linear([[1], [0.3]]).onnx)["generalisation"].evidence["variables"][0]["bands"]
+    right = speed + 0.3 * force
+    write(
+        tmp_path / "holdout.csv", CART_COLUMNS, np.append(speed, speed + 3), np.tile(force, 2), np.append(y, right + 3)
+    )
+    write(tmp_path / "ood.csv", CART_COLUMNS, speed, force, right)
+    limit = max(band["error"][0] for band in before) * 1.001
+    head = CART.replace("holdout.csv}", "holdout.csv, ood: ood.csv}")
+    slot = write_slot(tmp_path, head, "generalisation", f"variables: force, bands: 2, max_band_error: {limit}")
+    result = judge(slot, linear([[1], [0.3]]).onnx)["generalisation"]
+    assert result.evidence["variables"][0]["bands"] == before
+    assert "only the bound is over" in check(result, "generalisation.band").message
+    assert "generalisation.band" in failed(result)
+
+
+@pytest.mark.parametrize(
+    ("values", "blocked"), [([0, 1], False), ([0, 0.1, 1], True), ([0], True), ([1], True), ([0, 0.3, 0.6, 0.9], False)]
+)
+def test_only_whole_numbers_that_reach_both_ends_excuse_a_gap(values, blocked):
+    assert bool(list(_gap("force", np.array(values, float), 0, 1, Policy()))) is blocked
+
+
+def errors_at(values, groups=None):
+    x = np.array(values, np.float32)[:, None]
+    return Errors(Rows(x, x, groups), x + 1, False, 0.95), x[:, 0]
+
+
+def test_each_row_lies_in_one_band_and_too_few_rows_are_not_shown():
+    bands = banded(*errors_at([0] * 10 + [1] * 11 + [2] * 9 + [3] * 12 + [4] * 13 + [5] * 14), np.arange(5.0))
+    assert [(band.low, band.rows) for band in bands] == [(0, 10), (1, 11), (3, 25)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "groups", "lows"), [([40, 5, 50], None, [0, 2]), ([50, 5, 40], None, [0, 1]), ([50, 40, 45], 40, [0, 1])]
+)
+def test_a_band_with_too_few_rows_or_groups_joins_its_thinner_neighbour(rows, groups, lows):
+    values = np.repeat([0.5, 1.5, 2.5], rows)
+    groups = groups and np.where(values == 1.5, -1, np.arange(len(values)))
+    assert [band.low for band in merged_bands(*errors_at(values, groups), np.arange(4.0), 30, 5)] == lows
+
+
+def test_rows_of_one_group_are_not_taken_as_independent(tmp_path):
+    for seed, name in enumerate(("train", "validation", "holdout")):
+        speed, force = np.random.default_rng(seed).uniform(-1, 1, (2, 600))
+        run = np.arange(600) // 100
+        write(tmp_path / f"{name}.csv", f"{CART_COLUMNS},run", speed, force, speed + 0.01 * (1 + run), run + 10 * seed)
+    slot = write_slot(tmp_path, CART.replace("holdout.csv}", "holdout.csv, group: run}"), "generalisation", "bands: 2")
+    result = judge(slot, linear([[1], [0]]).onnx)["generalisation"]
+    assert result.status == "pass"
+    assert all(band["bound"][0] > 1.2 * band["error"][0] for band in result.evidence["variables"][0]["bands"])
