@@ -13,7 +13,7 @@ import onnx
 from interlock.artifacts import probes
 from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.builder import Builder
-from interlock.artifacts.export.graph import opset
+from interlock.artifacts.export.upgrade import at_one_opset
 from interlock.controller.binding import Binding
 from interlock.controller.runner import Model, ModelError
 from interlock.controller.signature import Box, Floats, Output, Signature
@@ -54,7 +54,7 @@ def find_patch(
     try:
         twin = _subtracted(shipped, rebuilt, len(signature.inputs), widths)
         usual = np.quantile(np.nan_to_num(np.abs(twin.predict(x).command)), 0.99, axis=0)
-    except (BadCandidate, ModelError, RuntimeError, KeyError):
+    except (BadCandidate, ModelError, KeyError):
         return None
     subjects = [subject_of(signature, role, column) for role, width in widths.items() for column in range(width)]
     columns = np.nan_to_num(_table(shipped, x, widths), posinf=0, neginf=0).T
@@ -82,11 +82,10 @@ def find_patch(
 def _subtracted(one: Model, other: Model, inputs: int, widths: dict[str, int]) -> Model:
     """A model whose value is the first one's outputs less the other's, side by side."""
     single = one.binding.single_row or other.binding.single_row
-    graphs = [onnx.load_from_string(model.onnx) for model in (one, other)]
-    newest, builder, batch = max(map(opset, graphs)), Builder(), 1 if single else "batch"
+    graphs = at_one_opset([onnx.load_from_string(model.onnx) for model in (one, other)])
+    builder, batch = Builder(), 1 if single else "batch"
     x, sides = builder.input("x", batch, inputs), []
     for prefix, model, graph in zip(("one/", "other/"), (one, other), graphs, strict=True):
-        graph = graph if opset(graph) == newest else onnx.version_converter.convert_version(graph, newest)
         builder.include(graph, prefix, {model.binding.input: x})
         roles = [builder.reshape(prefix + model.binding.outputs[role], [-1, width]) for role, width in widths.items()]
         sides.append(builder.side_by_side([builder.cast(role, "float32") for role in roles]))

@@ -1,6 +1,6 @@
 """Runs a recipe again, on shuffled labels, and without its stored files, and compares the models that it writes.
 
-Offline model is compared with offline model, since parity has tied the edge file to that.
+On samples, offline model is compared with offline model, since parity has tied the edge file to that.
 """
 
 import ast
