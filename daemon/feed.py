@@ -10,7 +10,7 @@ from interlock.artifacts.dataset.table import Rows, Table
 from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.tables import BadTable, Kind, TableFile
-from interlock.artifacts.tables.times import could_be_serial_dates, stated_unit
+from interlock.artifacts.tables.times import could_be_serial_dates
 from interlock.controller import traffic
 from interlock.controller.signature import Floats
 from interlock.daemon.client import Client
@@ -78,7 +78,7 @@ class Recording:
         self.blank = [name for name, seen in zip([*given, *acted], readable, strict=True) if not seen]
         self.table = self.table.ordered()
         times = np.empty(0) if self.table.time is None else self.table.time[np.isfinite(self.table.time)]
-        if time and could_be_serial_dates(times) and not stated_unit(file.names[file.found[time]]):
+        if time and could_be_serial_dates(times) and not file.time_unit(time):
             raise BadConfig(
                 f"{path}: the numbers in {time!r} could be seconds, or a spreadsheet's dates, which count days; "
                 f"name the column '{time} (s)' or '{time} (d)'"

@@ -73,5 +73,8 @@ def _read(path: Path) -> dict[str, Any]:
                     raise BadCandidate("export.scaling", f"{path.name} unpacks to more than 8 MiB")
                 return dict(arrays)
         return dict(json.loads(path.read_bytes())) if path.suffix.lower() == ".json" else Document.read(path).fields
-    except (BadConfig, ValueError, TypeError, OSError, EOFError, RecursionError, MemoryError, zipfile.BadZipFile):
+    except (BadConfig, json.JSONDecodeError) as error:
+        cause = str(error).replace(f"{path.parent}/", "")
+        raise Incomplete("export.scaling", f"{path.name} is cut short or mistyped: {cause}") from None
+    except (ValueError, TypeError, OSError, EOFError, RecursionError, MemoryError, zipfile.BadZipFile):
         raise Incomplete("export.scaling", f"{path.name} cannot be read as JSON, YAML or .npz") from None

@@ -21,6 +21,7 @@ class _Vectors:
 
     def __init__(self) -> None:
         self.names: list[str] = []
+        self.units: dict[int, str] = {}
         self.places: list[tuple[str, int | str | None]] = []
 
     def _declare(self, key: str, width: int | None) -> None:

@@ -17,7 +17,7 @@ from interlock.artifacts.tables.binary import NpzSource, ParquetSource
 from interlock.artifacts.tables.cells import Cells, Doubles, class_indexes, label_codes
 from interlock.artifacts.tables.source import MAX_CELLS, MAX_COLUMNS, BadTable, Source, folded, without_unit
 from interlock.artifacts.tables.text import COMPRESSIONS, TextSource
-from interlock.artifacts.tables.times import Times
+from interlock.artifacts.tables.times import Times, stated_unit
 
 # How a column that is not plain numbers is read: "time" as seconds, "label" as one number for each distinct label,
 # and a tuple of classes as the index of each cell's class.
@@ -67,11 +67,8 @@ class TableFile:
         """Also gives `columns`, which include those found, as the file holds them."""
         cells, count = Cells(self.layout), 0
         numeric = {name: column for name, column in self.found.items() if name not in self.kinds}
-        times = {
-            name: Times(self.names[column], cells, self.layout.time_format)
-            for name, column in self.found.items()
-            if self.kinds.get(name) == "time"
-        }
+        timed = (name for name in self.found if self.kinds.get(name) == "time")
+        times = {name: Times(name, self.time_unit(name), cells, self.layout.time_format) for name in timed}
         with self._explained():
             self._limit(self.source.declared_rows(columns) * len(columns))
             for arrays in self.source.batches(columns, set(numeric.values()), lambda: cells.decimal) if columns else ():
@@ -87,6 +84,11 @@ class TableFile:
                         values[name] = times[name].seconds(array) if kind == "time" else label_codes(array)
                 if len(arrays[0]):
                     yield {name: values[name] for name in self.found}, raw
+
+    def time_unit(self, name: str) -> float | None:
+        """In seconds, if the file states one for this column."""
+        column = self.found[name]
+        return stated_unit(self.names[column]) or stated_unit(f"({self.source.units.get(column, '').strip('()[]')})")
 
     def _limit(self, cells: int) -> None:
         if cells > self.max_cells:

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from interlock.artifacts.tables.source import BadTable, folded, without_unit
 
@@ -13,6 +13,7 @@ EMPTY_ROW = re.compile(r'^(?:[ \t,;|"]*|#[^,;\t|\n]*)\n', re.MULTILINE)
 
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eEdD][-+]?\d+)?")
 _DATE = r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}|\d\d? [A-Za-z]{3} \d{4}"
+_READING = re.compile(rf"^[^A-Za-z]*\d[^A-Za-z]*$|^{_NUMBER.pattern}$|{_DATE}|^(true|false)$", re.IGNORECASE)
 _TIMESTAMP = re.compile(rf"(?<!\S)(?:{_DATE}) \d\d?:\d\d\S*(?: (?:[AP]M|[-+]\d\d:\d\d)(?!\S))?")
 
 
@@ -43,11 +44,12 @@ DIALECTS = (*map(Dialect, "\t;,| "), Dialect(" ", timestamps=True))
 
 @dataclass(frozen=True)
 class Header:
-    """`skip` lines come before the data. There is a name, perhaps empty, for each cell of a row."""
+    """`skip` lines come before the data. There is a name, perhaps empty, for each cell of a row, and perhaps a unit."""
 
     dialect: Dialect
     skip: int
     names: list[str]
+    units: dict[int, str] = field(default_factory=dict)
 
 
 class _Head:
@@ -67,6 +69,13 @@ class _Head:
         if width != self.width - 1:
             return width == self.width
         return all(not cells[-1] for cells in self.below(-1, self.width).values()) or self.names_rows(number)
+
+    def units(self, number: int) -> dict[int, str]:
+        """Loggers put them on the line under the header: words, where the line after has numbers."""
+        cells, after = self.rows.get(number + 1, []), self.rows.get(number + 2, [])
+        if any(map(_READING.search, cells)) or not any(map(_NUMBER.fullmatch, after)):
+            return {}
+        return dict(enumerate(cells))
 
     def names_rows(self, number: int) -> bool:
         """R and pandas leave row names out of the header. They are quoted where numbers are not, or count the rows."""
@@ -108,7 +117,8 @@ def find_header(first_lines: Sequence[str], wanted: Collection[str], stated: Seq
             f"has no header that names {'the columns' if not wanted else 'any wanted column'} in its first "
             f"{HEAD_LINES} lines; add one, or list the names in order under `columns`"
         )
-    return Header(head.dialect, number + 1, _name_each_cell(head, number))
+    names, units = _name_each_cell(head, number), head.units(number)
+    return Header(head.dialect, number + 1 + bool(units), names, units)
 
 
 def _name_each_cell(head: _Head, number: int) -> list[str]:

@@ -22,6 +22,7 @@ class BadTable(InterlockError):
 
 class Source(Protocol):
     names: list[str]
+    units: dict[int, str]  # by column, where they stand apart from the names
 
     def declared_rows(self, columns: Sequence[int]) -> int:
         """As far as the file says without being read through; else 0."""

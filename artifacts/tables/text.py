@@ -35,6 +35,7 @@ class TextSource:
             raise BadTable("is not text; save it as CSV UTF-8, and end a compressed file's name in .gz, .bz2 or .zst")
         header = find_header(head, wanted, layout.columns)
         self.dialect, self.skip, self.names = header.dialect, header.skip, header.names
+        self.units = header.units
         self.blanks = set(pyarrow.csv.ConvertOptions().null_values)
 
     def declared_rows(self, columns: Sequence[int]) -> int:

@@ -25,10 +25,9 @@ _INTERVALS = (1, 2, 5, 10, 15, 20, 30, 60, 120, 300, 600, 900, 1200, 1800, 3600)
 class Times:
     """Remembers the form of one column's times from one batch of a file to the next."""
 
-    def __init__(self, header: str, cells: Cells, time_format: str | None) -> None:
-        self.header, self.cells, self.time_format = header, cells, time_format
-        self.unit = stated_unit(header)
-        self.serial: bool | None = None
+    def __init__(self, name: str, unit: float | None, cells: Cells, time_format: str | None) -> None:
+        self.name, self.unit, self.cells, self.time_format = name, unit, cells, time_format
+        self.scale: tuple[float, float] | None = None
         self.dates: Sequence[str] = [*_DATES, *(date.replace("%Y", "%y") for date in _DATES[2:])]
 
     def seconds(self, array: pa.Array) -> Doubles:
@@ -43,7 +42,7 @@ class Times:
             return _strptime(text, self.time_format)
         with suppress(pa.ArrowInvalid):
             return _since_1970(cast_all(text, pa.timestamp("ns")))
-        values = self._counted(self.cells.numbers({self.header: text})[self.header])
+        values = self._counted(self.cells.numbers({self.name: text})[self.name])
         if not np.isnan(values).any():
             return values
         for pattern, zone in ((_ISO + "$", None), (_ISO + _ZONE, "UTC")):
@@ -51,16 +50,14 @@ class Times:
             try:
                 values = np.fmax(values, _since_1970(stamps.cast(pa.timestamp("ns", zone))))
             except pa.ArrowInvalid:
-                raise BadTable(f"has a date in {self.header!r} that does not exist") from None
+                raise BadTable(f"has a date in {self.name!r} that does not exist") from None
         return values if 2 * np.isnan(values).sum() <= len(values) else self._local_dates(text)
 
     def _counted(self, numbers: Doubles) -> Doubles:
-        """Numbers stay as they are, unless the header names their unit or they are plainly serial dates."""
-        if self.serial is None and np.isfinite(numbers).any():
-            step = _step_as_serial_dates(numbers)
-            logged = step is not None and self.unit is None and np.isclose(step, _INTERVALS, rtol=0.01).any()
-            self.serial = bool(logged or (step is not None and self.unit == _DAY))
-        return np.round((numbers - _SERIAL_1970) * _DAY, 3) if self.serial else numbers * (self.unit or 1)
+        if self.scale is None and np.isfinite(numbers).any():
+            self.scale = _scale(numbers[np.isfinite(numbers)], self.unit)
+        origin, unit = self.scale or (0, 1)
+        return np.round((numbers - origin) * unit, 3) if origin else numbers * unit
 
     def _local_dates(self, text: pa.Array) -> Doubles:
         part = pc.extract_regex(text, r":\d\d(?P<part>\.\d+|$)").field(0).cast(pa.string())
@@ -74,7 +71,7 @@ class Times:
         best = [date for date in readings if counts[date] == max(counts.values())]
         if not best or any(not np.array_equal(readings[best[0]], readings[date], equal_nan=True) for date in best):
             cause = "could be day first or month first" if best else "are not in a known form"
-            raise BadTable(f"has times in {self.header!r} that {cause}; set `time_format`, such as '%d/%m/%Y %H:%M:%S'")
+            raise BadTable(f"has times in {self.name!r} that {cause}; set `time_format`, such as '%d/%m/%Y %H:%M:%S'")
         self.dates = best
         return np.asarray(readings[best[0]] + fraction)
 
@@ -94,6 +91,16 @@ def could_be_serial_dates(seconds: Doubles) -> bool:
         return round(number) > 0 and abs(number - round(number)) < 1e-3
 
     return is_whole(step / 3600) or not is_whole(_DAY / step)
+
+
+def _scale(numbers: Doubles, stated: float | None) -> tuple[float, float]:
+    """The number that stands for 1970, and the seconds in a unit. With no sign of either, numbers stay as they are."""
+    step = _step_as_serial_dates(numbers)
+    if step is not None and (stated == _DAY if stated else np.isclose(step, _INTERVALS, rtol=0.01).any()):
+        return _SERIAL_1970, _DAY
+    days = numbers.min() / _DAY
+    dated = (unit for unit in (1e-3, 1e-6, 1e-9) if _SERIAL_1990 < _SERIAL_1970 + days * unit < _SERIAL_2060)
+    return 0, stated or next(dated, 1)
 
 
 def _step_as_serial_dates(numbers: Doubles) -> float | None:

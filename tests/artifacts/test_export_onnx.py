@@ -196,6 +196,11 @@ def test_scale_and_offset_may_be_kept_beside_the_model(bench):
     assert said(export, "sigma") == 2 * np.abs(inner)
 
 
+def test_a_mistyped_scaling_file_is_refused_by_its_line(bench):
+    folder = bench.candidate({"m.onnx": linear(), "x.json": '{"mean": 1,\n "std": 2,}'}, input_scaling="x.json")
+    assert "line 2" in bench.refusal(folder).message
+
+
 def test_an_ensembles_spread_is_its_sigma(bench):
     files = {f"{n}.onnx": linear(W * n) for n in (1, 2, 4)}
     export = bench.faithful(bench.candidate(files, model=list(files)))

@@ -35,6 +35,7 @@ SAVED = {
     "units in the header": "Flow (kg/s),Power [MW]\n1.5,10\n(0.25),20\n1234.5,30\n",
     "totals at the foot": "tag,flow,power\na,1.5,10\nb,0.25-,20\nc,1234.5,30\nTotal,1235.75,60\n",
     "a note over two lines": 'flow,note,power\n1.5,"a,\nb",10\n-0.25,,20\n1234.5,c,30\n',
+    "a line of units": "flow,power\n1e19/m3,-\n1.5,10\n-0.25,20\n1234.5,30\n",
     "R's write.table": '"flow" "power"\n"7" 1.5 10\n"2" -0.25 20\n"c" 1234.5 30\n',
     "R's write.table, unquoted": "flow\tpower\n1\t1.5\t10\n2\t-0.25\t20\n3\t1234.5\t30\n",
     "R's write.csv": '"","flow","power"\n"1",1.5,10\n"2",-0.25,20\n"3",1234.5,30\n',
@@ -134,6 +135,7 @@ def test_bad_readings_and_ragged_rows_become_nan(tmp_path):
         "14/03/2024 15:00",
         "3/14/2024 3:00:00 PM",
         "1710428400",
+        "1710428400000",
     ],
 )
 @pytest.mark.parametrize("form", ["at,flow\n{},1\n", " at  flow\n {}  1\n", '"flow" "at"\n"1" 1 {}\n'])
@@ -153,13 +155,14 @@ def test_a_date_and_a_time_under_two_names_stay_two_columns(tmp_path):
         ("at (d)", [45365.625, 45366.625], [1710428400, 1710514800]),
         ("at (d)", [0, 1], [0, 86400]),
         ("at [ms]", [0, 250], [0, 0.25]),
+        ("at", ["ms", 0, 250], [0, 0.25]),
         ("at (s)", [45365.625, 45365.66666667], [45365.625, 45365.66666667]),
         ("at", [45365, 45365.04, 45365.08], [45365, 45365.04, 45365.08]),
         ("at", [45365, 45366], [45365, 45366]),
     ],
 )
 def test_serial_dates_and_stated_units_become_seconds(tmp_path, header, cells, seconds):
-    content = f"{header},flow\n" + "".join(f"{cell},1\n" for cell in cells)
+    content = f"{header},flow\n" + "".join(f"{cell},{cell}\n" for cell in cells)
     assert read(tmp_path, content, ["at"], kinds={"at": "time"})["at"] == pytest.approx(seconds, abs=1e-3, rel=0)
 
 
