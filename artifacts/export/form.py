@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from onnx import ModelProto
@@ -12,11 +13,12 @@ from interlock.artifacts import probes
 from interlock.artifacts.candidate import Manifest
 from interlock.artifacts.edge_policy import Precision
 from interlock.artifacts.errors import BadCandidate
-from interlock.artifacts.export.batch import free_batch
+from interlock.artifacts.export.batch import free_batch, frozen_rows
 from interlock.artifacts.export.graph import needed_for, nodes
+from interlock.artifacts.export.loops import has_loop
 from interlock.artifacts.export.rewrite import pack_weights, take_class_labels
 from interlock.artifacts.export.roles import assign
-from interlock.artifacts.export.runtime import RuntimeCore
+from interlock.artifacts.export.runtime import RuntimeCore, require_an_end
 from interlock.artifacts.export.scaling import Units
 from interlock.artifacts.export.wiring import Array, Wiring, drive, state_outputs, wire
 from interlock.artifacts.export.wrap import INPUT, STATE_IN, STATE_OUT, Carried, Member, is_plain, wrap
@@ -64,7 +66,7 @@ def form(originals: Sequence[Original], units: Units, signature: Signature, prec
     if len(members) > 1 or not is_plain(members[0], units, signature):
         changes.append("wrapped")
     outputs = tuple(output.name for output in members[0].graph.graph.output)
-    rows = trial_rows(signature)
+    rows, loops = trial_rows(signature), any(has_loop(member.graph) for member in members)
     single = _assemble(members, units, signature, content, single_row=True)
     alone = single.predict(rows).tensors
 
@@ -74,6 +76,8 @@ def form(originals: Sequence[Original], units: Units, signature: Signature, prec
             alike = True
             for size in TRIAL_BATCHES:
                 picks = np.arange(size) % len(rows)
+                if loops:
+                    require_an_end(model, rows[picks])
                 together = model.predict(rows[picks]).tensors
                 if any(together[role].shape[1] != alone[role].shape[1] for role in alone):
                     return None
@@ -99,9 +103,11 @@ def _member(original: Original, units: Units, signature: Signature) -> tuple[Mem
     labels = take_class_labels(graph)
     core = RuntimeCore(graph)
     wiring = wire(core.ports, manifest, signature.input_names)
-    sample = drive(core, wiring, manifest, units.scaled(trial_rows(signature)))
+    rows = units.scaled(trial_rows(signature))
+    sample = drive(core, wiring, manifest, rows)
     renewing = state_outputs(wiring, manifest, list(sample))
-    roles = assign({name: sample[name] for name in sample if name not in renewing}, manifest, signature, labels)
+    results = {name: sample[name] for name in sample if name not in renewing}
+    roles = assign(results, manifest, signature, labels, partial(frozen_rows, core, wiring, rows))
     wanted = {name for source in roles.values() for name in source.tensors}
     carried = _carried(core, graph, wiring, manifest, renewing, wanted, units, signature) if renewing else ()
     return Member(graph, wiring, roles, carried), graph.ByteSize() != size

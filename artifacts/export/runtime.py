@@ -1,15 +1,19 @@
 """Runs an ONNX graph as its author wrote it, before it has the controllers' form."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from interlock.artifacts.confine.client import printable
 from interlock.artifacts.errors import BadCandidate
-from interlock.artifacts.export.graph import FLOATS, nodes
+from interlock.artifacts.export.graph import FLOATS
+from interlock.artifacts.export.loops import has_loop
 from interlock.artifacts.export.wiring import Port, Tensors
-from interlock.controller.runner import open_session, ort  # type: ignore[attr-defined]
+from interlock.controller.runner import Model, open_session, ort  # type: ignore[attr-defined]
+from interlock.controller.signature import Floats
 
 CALL_SECONDS = 10.0
 
@@ -44,25 +48,41 @@ class RuntimeCore:
         self.ports = ports_of(model.graph)
         self.session = open_session(model.SerializeToString())
         self.names = [output.name for output in model.graph.output]
-        self.loops = any(node.op_type == "Loop" for node in nodes(model))
+        self.loops = has_loop(model)
 
     def reset(self) -> None:
         pass
 
     def run(self, feeds: Tensors) -> Tensors:
-        options = ort.RunOptions()
-        timer = threading.Timer(CALL_SECONDS, setattr, (options, "terminate", True)) if self.loops else None
-        try:
-            if timer:
-                timer.start()
-            return numeric(dict(zip(self.names, self.session.run(self.names, feeds, options), strict=True)))
-        except Exception as error:
-            if options.terminate:
-                raise BadCandidate("export.time_limit", f"one call of the model ran for {CALL_SECONDS:g} s") from None
-            raise invalid(error) from None
-        finally:
-            if timer:
-                timer.cancel()
+        with _in_time("") if self.loops else nullcontext() as options:
+            try:
+                return numeric(dict(zip(self.names, self.session.run(self.names, feeds, options), strict=True)))
+            except Exception as error:
+                raise invalid(error) from None
+
+
+def require_an_end(model: Model, x: Floats) -> None:
+    """For a graph with a Loop, before a call that nothing could stop. Any other error is left to that call."""
+    state = model.binding.state
+    feeds = {model.binding.input: x.astype(np.float32)} | ({state.input: model.initial_state(len(x))} if state else {})
+    with _in_time(f" on {len(x):,} rows") as options, suppress(Exception):
+        model.session.run(None, feeds, options)
+
+
+@contextmanager
+def _in_time(where: str) -> Iterator[ort.RunOptions]:
+    options = ort.RunOptions()
+    timer = threading.Timer(CALL_SECONDS, setattr, (options, "terminate", True))
+    timer.start()
+    try:
+        yield options
+    finally:
+        timer.cancel()
+        if options.terminate:
+            advice = "check when its Loop ends" + (", or fix its batch size at 1" if where else "")
+            raise BadCandidate(
+                "export.time_limit", f"one call of the model ran for {CALL_SECONDS:g} s{where}; {advice}"
+            )
 
 
 def numeric(outputs: Tensors) -> Tensors:

@@ -5,18 +5,22 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped, unused-ignore]
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 
 from interlock.artifacts.edge_policy import MAX_MODEL_BYTES, EdgePolicy
 from interlock.artifacts.errors import BadCandidate, Incomplete
 from interlock.artifacts.export.formats import cut_short, refuse_unwritten_tail
-from interlock.artifacts.export.graph import FLOATS, constants, graphs, opset, subgraphs, tensors
+from interlock.artifacts.export.graph import FLOATS, constants, graphs, prune, subgraphs, tensors
+from interlock.artifacts.export.loops import refuse_unbounded_loops
 from interlock.artifacts.export.runtime import invalid
 from interlock.artifacts.inlining import NotInlinable, inlined
+from interlock.artifacts.opsets import opset
 
 MAX_NODES = 50_000
 
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
+# Where each takes its weights, and their zero point.
+_INTEGER_PRODUCTS = {"ConvInteger": (1, 3), "MatMulInteger": (1, 3), "QLinearConv": (3, 5), "QLinearMatMul": (3, 5)}
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
@@ -41,24 +45,41 @@ def read_onnx(path: Path) -> tuple[ModelProto, bytes | None]:
         except (RuntimeError, onnx.checker.ValidationError) as error:
             raise invalid(error) from None
     _vet(model)
-    changed |= _unshare_int8(model.graph)
+    refuse_unbounded_loops(model)
+    changed |= _unsign_weights(model)
     return model, None if changed else content
 
 
-def _unshare_int8(graph: GraphProto) -> bool:
-    """With exact integer products, as the runner sets, ONNX Runtime cannot load layers that share an int8 tensor."""
-    stored = {name: tensor for name, tensor in constants(graph).items() if tensor.data_type == TensorProto.INT8}
-    layers = [node for node in graph.node if any(name in stored and len(stored[name].dims) > 1 for name in node.input)]
-    used, before = set(), len(graph.initializer)
-    for node in layers:
-        for place, name in enumerate(node.input):
-            if name in stored and name in used:
-                node.input[place] = f"{name}/copy {len(graph.initializer)}"
-                graph.initializer.append(
-                    numpy_helper.from_array(numpy_helper.to_array(stored[name]), node.input[place])
-                )
-            used.add(name)
-    return len(graph.initializer) > before
+def _unsign_weights(model: ModelProto) -> bool:
+    """Unsigned bytes times signed ones saturate on x86 processors that lack VNNI. Adding 128 to the weights and to
+    their zero point gives the same product, which is then exact everywhere."""
+    graph, stored = model.graph, constants(model.graph)
+    products = [node for node in graph.node if node.op_type in _INTEGER_PRODUCTS]
+    if not products:
+        return False
+    typed = onnx.shape_inference.infer_shapes(model).graph
+    values = (*typed.input, *typed.value_info, *typed.output)
+    unsigned = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.UINT8}
+    before = len(graph.initializer)
+    for node in products:
+        places = _INTEGER_PRODUCTS[node.op_type]
+        inputs = [*node.input, "", ""][: max(len(node.input), places[1] + 1)]
+        weights, zero = (stored.get(inputs[place]) for place in places)
+        if (
+            inputs[0] in unsigned
+            and weights
+            and weights.data_type == TensorProto.INT8
+            and (zero or not inputs[places[1]])
+        ):
+            for place, tensor in zip(places, (weights, zero), strict=True):
+                levels = numpy_helper.to_array(tensor).astype(np.int16) if tensor else np.array(0)
+                inputs[place] = f"{node.output[0]}/unsigned {place}"
+                graph.initializer.append(numpy_helper.from_array(np.asarray(levels + 128, np.uint8), inputs[place]))
+            node.input[:] = inputs
+    if changed := len(graph.initializer) > before:
+        model.ir_version = max(model.ir_version, 4)
+        prune(graph)
+    return changed
 
 
 def check_fits(model: ModelProto, size: int, edge: EdgePolicy) -> None:

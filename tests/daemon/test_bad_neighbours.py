@@ -16,6 +16,7 @@ RECIPES = {
     "exits": ("import os; os._exit(3)", "exited with status 3"),
     "eats": ("kept = [b'x' * (1 << 28) for _ in range(64)]", "1024 MiB of memory"),
 }
+UNTRIED = (700, 1024)  # batch sizes that export does not try, and the holdout's last batch has
 COPIES = "import shutil; shutil.copy('kept.bin', 'model.onnx')"
 
 
@@ -31,12 +32,12 @@ def onnx_with(body, constants):
     return {"candidate.onnx": onnx.parser.parse_model(text).SerializeToString()}
 
 
-def endless(above):
-    """Loops for ever on a batch of more than `above` rows."""
-    body = """rows = Size(raw) go = Greater(rows, above)
+def endless(above, below=2**62):
+    """Loops for ever on a batch of more than `above` rows, and fewer than `below`."""
+    body = """rows = Size(raw) over = Greater(rows, above) under = Less(rows, below) go = And(over, under)
     value = Loop<body = turn (int64 i, bool on, float[batch, 1] a) => (bool again, float[batch, 1] b) {
         again = Identity(on) b = Neg(a) }>(most, go, raw)"""
-    return onnx_with(body, f"int64 most = {{{2**62}}}, int64 above = {{{above}}}")
+    return onnx_with(body, f"int64 most = {{{2**62}}}, int64 above = {{{above}}}, int64 below = {{{below}}}")
 
 
 def greedy():
@@ -65,7 +66,7 @@ def test_each_bad_recipe_is_quarantined_and_a_good_one_proceeds_across_a_restart
 def test_an_onnx_file_without_end_or_without_bound_costs_one_worker(tmp_path):
     with Site(tmp_path, gate_timeout=15, worker_memory_gib=1).start() as site:
         daemon = psutil.Process(site.process.pid)
-        for name, files in {"greedy": greedy(), "endless": endless(0), "later": endless(900)}.items():
+        for name, files in {"greedy": greedy(), "endless": endless(0), "later": endless(*UNTRIED)}.items():
             site.submit(name, files)
         site.submit("good", {"candidate.onnx": model()})
         site.reaches("good", "SHADOW", seconds=120)
@@ -80,7 +81,7 @@ def test_a_slow_candidate_holds_up_neither_another_slot_nor_a_rollback(tmp_path)
     with Site(tmp_path, workers=1) as site:
         site.slot_file.with_name("other.yaml").write_text(yaml.safe_dump(slot_fields("other")))
         live = site.start().promote("live.onnx", model())
-        slow = site.submit("slow", endless(900))
+        slow = site.submit("slow", endless(*UNTRIED))
         until(lambda: site.show(slow)["progress"], what=lambda: site.show(slow))
         site.submit("quick", {"candidate.onnx": model()}, slot="other")
         site.reaches("quick", "SHADOW")
