@@ -98,14 +98,15 @@ def count_looks(registry: Registry, slot: str, sealed: list[str] | None = None) 
     """Notes how many looks are left on the slot's present holdout, and alerts when they run low."""
     frozen, notes = registry.frozen(slot), registry.notes
     known = notes.get("looks").get((slot, ""), {})
+    holdout = frozen.holdout or known.get("holdout")  # one that cannot be read has not been replaced
     if sealed is None:
-        sealed = known["sealed"] if known.get("data") == frozen.data else []
-    elif known.get("data") == frozen.data and known.get("policy") == frozen.policy:
+        sealed = known.get("sealed", []) if known.get("holdout") == holdout else []
+    elif known.get("holdout") == holdout and known.get("policy") == frozen.policy:
         sealed = sorted({*sealed, *known["sealed"]})
     policy = frozen.slot.looks
     spent = max((sum(look["charged"] for look in registry.ledger.looks(each)) for each in sealed), default=0)
     left = max(0, policy.budget - spent)
-    body = {"sealed": sealed, "data": frozen.data, "policy": frozen.policy, "spent": spent, "left": left}
+    body = {"sealed": sealed, "holdout": holdout, "policy": frozen.policy, "spent": spent, "left": left}
     notes.set("looks", slot, "", body)
     message = f"{left} of {policy.budget} looks at the holdout are left; supply a fresh holdout"
     notes.alert(Alert.LOOKS, slot, message if spent >= policy.warning else None)

@@ -117,11 +117,13 @@ def bearer_or_password(request: Request) -> str:
 
 
 async def _body(request: Request, limit: int) -> bytes:
-    chunks, size = [], 0
+    chunks, size, too_large = [], 0, HTTPException(413, f"a body may have {limit} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
     try:
         async for chunk in request.stream():
             if (size := size + len(chunk)) > limit:
-                raise HTTPException(413, f"a body may have {limit} bytes")
+                raise too_large
             chunks.append(chunk)
     except ClientDisconnect:
         raise HTTPException(400, "the body was cut short") from None

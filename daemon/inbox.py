@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from watchdog import events
-from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver
+from watchdog.observers.inotify import InotifyEmitter
 
 from interlock.artifacts import intake
 from interlock.artifacts.errors import BadCandidate, Incomplete
@@ -34,6 +34,8 @@ _CHANGES = [
     events.DirMovedEvent,
     events.DirDeletedEvent,
 ]
+# Out of inotify watches, or folders nested too deep for watchdog's walk. The rescan still finds everything.
+_UNWATCHABLE = (OSError, RecursionError)
 # However large the inbox, scanning it takes at most this share of a core.
 _SCAN_SHARE = 0.001
 
@@ -58,6 +60,12 @@ def printable(place: Place) -> Place:
 
 def _ignored(name: str) -> bool:
     return name.startswith(".") or name.endswith(_IGNORED_ENDINGS) or name in _IGNORED_NAMES
+
+
+class _Emitter(InotifyEmitter):
+    def run(self) -> None:
+        with contextlib.suppress(*_UNWATCHABLE):
+            super().run()
 
 
 class Inbox(events.FileSystemEventHandler):
@@ -134,8 +142,8 @@ class Inbox(events.FileSystemEventHandler):
             return
         self.close()
         self._watched = (status.st_dev, status.st_ino)
-        observer = Observer()
-        with contextlib.suppress(OSError):  # out of inotify watches: the rescan still finds everything
+        observer = BaseObserver(_Emitter)
+        with contextlib.suppress(*_UNWATCHABLE):
             observer.schedule(self, str(self.site.inbox), recursive=True, event_filter=list(_CHANGES))
             observer.start()
             self._observer = observer

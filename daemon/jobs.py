@@ -10,6 +10,7 @@ from typing import Any
 from interlock.artifacts.confine.client import keep_private
 from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadEnvironment
+from interlock.artifacts.export.rewrite import bare_digest
 from interlock.artifacts.intake import root_of
 from interlock.artifacts.store import digest_of
 from interlock.controller.binding import Binding
@@ -122,6 +123,7 @@ def _keep(state: StateFolder, data: Dataset, verdict: Verdict) -> dict[str, Any]
     if own is not None:
         with own.open("rb") as file:
             kept["train"] = [state.sealed.put(file), own.name]
+    kept["likeness"] = model.binding.identity(bare_digest(model.onnx))
     return kept | {"abstention": verdict.abstention.to_json(), "prepared": state.store.put_json(prepared)}
 
 

@@ -35,6 +35,12 @@ class FrozenSlot:
     unreadable: tuple[str, ...]
     code: str | None
 
+    @property
+    def holdout(self) -> str | None:
+        """The digest of the holdout's file, if the slot has one that could be read."""
+        path = self.slot.data.holdout
+        return path.parent.name if path and path.parent.name in self.files else None
+
     def to_record(self) -> dict[str, Any]:
         return {"manifest": self.manifest, "policy": self.policy, "data": self.data, "files": list(self.files)}
 

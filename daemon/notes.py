@@ -26,6 +26,7 @@ class Alert(StrEnum):
     PUBLISH = "publish"
     PROOF = "proof"  # a released model is not proved under today's limits
     CERTIFICATE = "certificate"
+    REMOVED = "removed"  # a slot left the config while its controllers run a model
     SEAT = "seat"
     TRIAL = "trial"  # live traffic cannot be read
     WATCH = "watch"

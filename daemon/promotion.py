@@ -25,9 +25,8 @@ def advance(registry: Registry, slot: str) -> None:
 
 
 def _expire_verdicts(registry: Registry, slot: str) -> None:
-    waiting = registry.ledger.candidates(*WAITING, slot=slot)
-    basis = registry.basis(slot) if waiting else {}
-    for candidate in waiting:
+    basis = registry.basis(slot)
+    for candidate in registry.ledger.judged_otherwise(slot, basis):
         if changed := [key for key, value in basis.items() if candidate.passed["basis"][key] != value]:
             registry.ledger.move(candidate, Move.STALE, f"judged again, as the {changed[0]} changed")
 
@@ -36,7 +35,7 @@ def reject_copies(registry: Registry, slot: str) -> None:
     """A model that was taken out does not return in another wrapping, unless an operator has since asked for that."""
     ledger = registry.ledger
     for candidate in ledger.candidates(*WAITING, slot=slot):
-        for same in ledger.taken_out(slot, candidate.model["identity"])[-1:]:
+        for same in ledger.taken_out(candidate)[-1:]:
             if not any(
                 each.body.get("asked") for each in ledger.records(candidate=candidate.id, after=same.changed_seq)
             ):
@@ -67,17 +66,16 @@ def _promote_cleared(registry: Registry, slot: str) -> None:
 
 def _fill_seat(registry: Registry, slot: str) -> None:
     ledger, policy = registry.ledger, registry.slots[slot].slot.shadow
-    queue = ledger.candidates(State.STAGING, slot=slot)
+    sitting, overdue = seated(registry, slot), None
+    late = sitting and sitting.seat and registry.clock() - sitting.seat["at"] > policy.seat_time
+    if sitting and late and not sitting.cleared(trial := TRIALS[sitting.state]):
+        overdue = f"{sitting.id} has had its time in {trial} without enough evidence; check the traffic"
+    queue = ledger.candidates(State.STAGING, slot=slot) if policy.supersede or overdue or not sitting else []
     while policy.supersede and len(queue) > 1:
         ledger.move(queue.pop(0), Move.SUPERSEDE, f"superseded by {queue[-1].id}, which is newer")
-    sitting = seated(registry, slot)
-    overdue = None
-    if sitting and sitting.seat and not sitting.cleared(trial := TRIALS[sitting.state]):
-        if registry.clock() - sitting.seat["at"] > policy.seat_time:
-            overdue = f"{sitting.id} has had its time in {trial} without enough evidence; check the traffic"
-        if overdue and queue and sitting.state is State.SHADOW:
-            ledger.move(sitting, Move.UNSEAT, "its time in shadow ran out without enough evidence, and another waits")
-            sitting = overdue = None
+    if overdue and queue and sitting and sitting.state is State.SHADOW:
+        ledger.move(sitting, Move.UNSEAT, "its time in shadow ran out without enough evidence, and another waits")
+        sitting = overdue = None
     registry.notes.alert(Alert.SEAT, slot, overdue)
     if sitting is None and queue:
         # The newest goes first. Those that have had a turn go last, in the order in which they lost it.
@@ -189,8 +187,8 @@ def roll_back(registry: Registry, slot: str, to: str | None, reason: str, actor:
 
 def _rollback_target(registry: Registry, slot: str, to: str | None) -> tuple[Candidate | None, str | None]:
     earlier = registry.ledger.slot(slot).earlier
-    if to is None and (incumbent := registry.incumbent(slot)):  # a copy of the incumbent would change nothing
-        while earlier and registry.ledger.find(earlier[-1]).model["identity"] == incumbent.model["identity"]:
+    if to is None and (incumbent := registry.incumbent(slot)):
+        while earlier and _discredited(registry, registry.ledger.find(earlier[-1]), incumbent):
             earlier = earlier[:-1]
     if to == NO_MODEL or (to is None and not earlier):
         return None, None
@@ -202,6 +200,13 @@ def _rollback_target(registry: Registry, slot: str, to: str | None) -> tuple[Can
     if to is None:
         return None, f"{target.id} was not restored: {problem}"
     raise Refused(f"{target.id} cannot be restored: {problem}")
+
+
+def _discredited(registry: Registry, earlier: Candidate, incumbent: Candidate) -> bool:
+    """A copy of the model that is being rolled back, or of one that was rolled back after `earlier` had retired."""
+    copies = registry.ledger.taken_out(earlier)
+    rolled_back = any(each.move == Move.ROLL_BACK and each.changed_seq > earlier.changed_seq for each in copies)
+    return rolled_back or earlier.likeness == incumbent.likeness
 
 
 def resume(registry: Registry, slot: str, reason: str, actor: str) -> None:

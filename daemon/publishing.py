@@ -70,7 +70,7 @@ class Publisher:
         if serial == last["serial"] and wanted.items() <= last.items() and time.monotonic() - at < _RECHECK:
             return
         entries = {role: self._entry(slot, role, wanted[role]) for role in ("model", "canary")}
-        wanted["unreadable"] = [role for role, entry in entries.items() if wanted[role] and entry is None]
+        unreadable = [role for role, entry in entries.items() if wanted[role] and entry is None]
         repository = self.repository(slot)
         published = repository.published()
         on_disk = published.serial if published else 0
@@ -79,6 +79,9 @@ class Publisher:
         ):
             reason = f"release {on_disk} is published, and the ledger does not have it"
             raise _Held(ledger.append("held", slot, {"reason": reason}).body["reason"])
+        # A release that is whole and up to date stands, even if the store can no longer give its model.
+        stands = published and on_disk == last["serial"] and set(unreadable) >= set(last["unreadable"])
+        wanted["unreadable"] = last["unreadable"] if stands and wanted.items() <= last.items() else unreadable
         if not wanted.items() <= last.items():
             last = self._record(slot, wanted, last["serial"] + 1)
         if on_disk == last["serial"]:

@@ -95,12 +95,14 @@ class Reader:
         )
         return [Candidate.from_row(row) for row in rows]
 
-    def taken_out(self, slot: str, model: str) -> list[Candidate]:
-        """The candidates with this model that were rejected or rolled back, or that failed on live traffic."""
+    def taken_out(self, like: Candidate) -> list[Candidate]:
+        """The candidates with that one's model that were rejected or rolled back, or that failed on live traffic."""
         rows = self.db.execute(
             "SELECT * FROM candidates WHERE state = 'QUARANTINE' AND slot = ? AND (move != 'fail' OR trials != '{}')"
-            " AND json_extract(verdict, '$.model.identity') = ? ORDER BY changed_seq",
-            [slot, model],
+            " AND EXISTS (SELECT 1 FROM records WHERE candidate = id AND kind = 'verdict'"
+            " AND (json_extract(body, '$.model.likeness') = ? OR json_extract(body, '$.model.identity') = ?))"
+            " ORDER BY changed_seq",
+            [like.slot, like.likeness, like.model["identity"]],
         )
         return [Candidate.from_row(row) for row in rows]
 

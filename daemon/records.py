@@ -73,6 +73,11 @@ class Candidate:
     def model(self) -> dict[str, Any]:
         return dict(self.passed["model"])
 
+    @property
+    def likeness(self) -> str:
+        """The same for two files that differ only in their doc strings and metadata."""
+        return str(self.model.get("likeness", self.model["identity"]))
+
     def cleared(self, trial: str) -> bool:
         return self.trials.get(trial, {}).get("status") == "pass"
 

@@ -11,7 +11,7 @@ from interlock.controller.reserve import Reserve, out_of_room
 from interlock.daemon.ledger import Ledger
 from interlock.daemon.manifest import FrozenSlot
 from interlock.daemon.notes import Alert, Notes
-from interlock.daemon.records import Candidate
+from interlock.daemon.records import Candidate, SlotState
 from interlock.daemon.state import StateFolder
 from interlock.daemon.traffic import TrafficLog
 
@@ -23,6 +23,16 @@ RESERVE_BYTES = 4 << 20
 def _is_full(error: Exception) -> bool:
     """SQLite reports some failures for want of room as I/O errors."""
     return out_of_room(error) or isinstance(error, sqlite3.OperationalError)
+
+
+def _stranded(slot: SlotState) -> str | None:
+    serving = slot.release and (slot.release["model"] or slot.release["canary"])
+    if not serving:
+        return None
+    return (
+        f"the slot {slot.name} has left the config, and its controllers still run {serving}, beyond any rollback; "
+        f"put the slot back, run `interlock rollback {slot.name} --to none --wait`, and then remove it"
+    )
 
 
 class Registry:
@@ -50,6 +60,8 @@ class Registry:
         self.slots = adopted
         for name, frozen in adopted.items():
             self.notes.alert(Alert.DATA, name, "; ".join(frozen.unreadable) or None)
+        for state in self.ledger.slots():
+            self.notes.alert(Alert.REMOVED, "", None if state.name in adopted else _stranded(state), state.name)
 
     def keep_room(self) -> None:
         """Sets aside enough to record a rollback in every slot, and to publish the models that it would restore."""

@@ -3,16 +3,18 @@
 import asyncio
 import json
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
-from interlock.artifacts.errors import BadConfig
+from interlock.artifacts.errors import BadConfig, BadEnvironment
 from interlock.artifacts.keys import load_keys
 from interlock.controller import traffic
 from interlock.controller.names import checked_name, checked_url
 from interlock.daemon import admission, promotion
 from interlock.daemon.access import READERS, new_token, tls_files, token_digest
 from interlock.daemon.control import Request
+from interlock.daemon.lifecycle import State
 from interlock.daemon.records import Candidate
 from interlock.daemon.service import Service
 from interlock.daemon.traffic import FEED
@@ -20,6 +22,7 @@ from interlock.daemon.views import follows
 
 # These act on the slot as its file now stands. Taking a model out never waits for a table to be read.
 _AFTER_RELOAD = ("/slot", "/submit", "/regate", "/approve", "/resume", "/enroll")
+_CATCH_UP = 15.0
 
 
 class Requests:
@@ -54,7 +57,22 @@ class Requests:
             raise BadConfig("--reason must say why")
         if request.path in _AFTER_RELOAD:
             await self.service.reload()
+        if request.path == "/approve":
+            await self._hear_out(self.ledger.find(fields["candidate"]))
         return self._handlers[request.path](request.actor, **fields)
+
+    async def _hear_out(self, candidate: Candidate) -> None:
+        """Traffic that was acknowledged before an approval may fail the model, so it is judged first."""
+        if candidate.state is not State.SHADOW:
+            return
+        position, deadline = self.registry.traffic.position(candidate.slot), time.monotonic() + _CATCH_UP
+        while position > (candidate.seat or {})["position"] and not self.service.trials.has_read(candidate, position):
+            if time.monotonic() > deadline:
+                raise BadEnvironment(
+                    f"the shadow of {candidate.id} has not yet judged the latest traffic; try again, and see "
+                    "`interlock status` if this lasts"
+                )
+            await asyncio.sleep(0.02)
 
     def slot(self, actor: str, slot: str) -> dict[str, Any]:
         return self.registry.frozen(slot).to_record()
@@ -127,7 +145,15 @@ class Requests:
         return {"token": token, "url": url, "root": root, "signature": signature, "certificate": certificate}
 
     def revoke(self, actor: str, slot: str, name: str, reason: str) -> None:
-        if name not in self.ledger.enrolled(slot):
-            raise BadConfig(f"{name!r} is not enrolled; these are: {', '.join(self.ledger.enrolled(slot)) or 'none'}")
+        """With no slot, a reader of that name; failing that, the one controller of that name."""
+        places = [slot] if slot else [READERS, *(each.name for each in self.ledger.slots())]
+        enrolled = {place: self.ledger.enrolled(place) for place in places}
+        holding = [place for place in places if name in enrolled[place]]
+        if not holding:
+            names = sorted({each for names in enrolled.values() for each in names})
+            raise BadConfig(f"{name!r} is not enrolled; these are: {', '.join(names) or 'none'}")
+        if len(holding) > 1 and READERS not in holding:
+            raise BadConfig(f"{name!r} is enrolled in {', '.join(holding)}; say which with --slot")
+        slot = holding[0]
         self._urgently(lambda: self.ledger.append("revoked", slot, {"name": name, "reason": reason}, actor=actor))
         self.service.notes.set("fleet", slot, name, None)

@@ -220,4 +220,5 @@ class Service:
         for store in (self.state.store, self.state.sealed):
             store.sweep()
         for leftover in self.state.scratch.iterdir():
-            shutil.rmtree(leftover, ignore_errors=True)
+            with contextlib.suppress(RecursionError):  # a child's tree, if its warden died before it was measured
+                shutil.rmtree(leftover, ignore_errors=True)

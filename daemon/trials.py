@@ -49,6 +49,11 @@ class Trials:
             self.registry.traffic.prune(slot, min(needed, default=self.registry.traffic.position(slot)))
         return any(position is None for key, (position, _, _) in self._read.items() if key not in self._not_before)
 
+    def has_read(self, candidate: Candidate, position: int) -> bool:
+        """Whether this candidate's trial, if it has one, has judged the traffic up to `position`."""
+        keys = [job["key"] for each, job in self._jobs(candidate.slot) if each.id == candidate.id]
+        return all((self._read.get(key, (None,))[0] or 0) >= position for key in keys)
+
     async def stop(self) -> None:
         if self._worker:
             await self._worker.stop()

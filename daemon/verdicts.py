@@ -44,9 +44,9 @@ def summary(gates: Sequence[GateResult]) -> str:
     status = overall(gates)
     if status == "pass":
         limits = [f"{gate.name} waived" for gate in gates if gate.status == "waived"]
-        return f"passed {sum(gate.status == 'pass' for gate in gates)} gates" + (
-            f" ({', '.join(limits)})" if limits else ""
-        )
+        passed = [gate.name for gate in gates if gate.status == "pass"]
+        which = passed[0] if len(passed) == 1 else f"{len(passed)} gates"
+        return f"passed {which}" + (f" ({', '.join(limits)})" if limits else "")
     deciding = [gate for gate in gates if gate.status == status]
     checks = [check for check in deciding[0].checks if not check.passed and check.blocked == (status == "blocked")]
     cause = checks[0].message if checks else "the gate made no check"

@@ -177,6 +177,8 @@ def _ending(outcome: Outcome, job: Job) -> str:
         return f"{message} (it may use {job.memory >> 20} MiB of memory)"
     if "ModuleNotFoundError" in message:
         return f"{message} (it can import only its own files and what is installed beside Interlock)"
+    if re.search(r"multiprocessing/(synchronize|heap|shared_memory|managers|connection)\.py", outcome.output):
+        return f"{message} (it runs confined, where process pools cannot start: use threads, or num_workers=0)"
     if "Permission" in message or "not permitted" in message or "name resolution" in message:
         return f"{message} (it runs confined: no network, and no files but its own folder and the training table)"
     return message

@@ -8,6 +8,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from interlock.artifacts.edge_policy import Precision
 from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.graph import constants, graphs, nodes, prune, tensors
+from interlock.controller.digests import sha256
 
 MIN_PACKED = 64
 
@@ -22,6 +23,19 @@ def strip_metadata(model: ModelProto) -> None:
         for part in (*parts, *graph.input, *graph.output, *graph.value_info):
             part.ClearField("doc_string")
             part.ClearField("metadata_props")
+
+
+def bare_digest(content: bytes) -> str:
+    """Of what an ONNX file computes, so that a new date, version or exporter's stamp does not make a new model."""
+    model = ModelProto.FromString(content)
+    strip_metadata(model)
+    for field in ("producer_name", "producer_version", "domain", "model_version", "ir_version"):
+        model.ClearField(field)
+    for graph in graphs(model.graph):
+        graph.ClearField("value_info")
+        for part in (graph, *graph.node):
+            part.ClearField("name")
+    return sha256(model.SerializeToString(deterministic=True))
 
 
 def uses_float64(model: ModelProto) -> bool:

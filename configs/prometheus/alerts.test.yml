@@ -353,6 +353,21 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: interlock_alerts{job="interlock",instance="plant",kind="removed"}
+        values: 0 1x200
+    alert_rule_test:
+      - {alertname: InterlockSlotRemoved, eval_time: 0m, exp_alerts: []}
+      - alertname: InterlockSlotRemoved
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: interlock, instance: plant, kind: removed}
+            exp_annotations:
+              summary: A slot left the config while its model was live
+              description: Its controllers keep that model, and no rollback or new limit reaches them.
+              runbook: docs/runbook.md#interlockslotremoved
+
+  - interval: 1m
+    input_series:
       - series: interlock_alerts{job="interlock",instance="plant",slot="heater",kind="publish"}
         values: 0 1x200
       - series: interlock_alerts{job="interlock",instance="plant",slot="arm",kind="publish"}

@@ -199,6 +199,14 @@ groups:
           description: The policy was edited after the single look that certified it.
           runbook: docs/runbook.md#interlockcertificatevoid
 
+      - alert: InterlockSlotRemoved
+        expr: interlock_alerts{kind="removed"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A slot left the config while its model was live
+          description: Its controllers keep that model, and no rollback or new limit reaches them.
+          runbook: docs/runbook.md#interlockslotremoved
+
       - alert: InterlockPublishFailing
         expr: interlock_alerts{kind="publish"} > 0
         for: 1m

@@ -1,10 +1,11 @@
 """Edits that are refused and then mended, a regime that grows, and a watch whose failure grows worse."""
 
+import onnx
 import pytest
 import yaml
 from sites import SLOT, Site, batch, model, plant, until
 
-from interlock.artifacts.errors import BadConfig
+from interlock.artifacts.errors import BadConfig, Refused
 from interlock.controller import Controller, traffic
 from interlock.daemon.configuration import Configuration
 
@@ -86,6 +87,22 @@ def test_a_watch_that_has_failed_on_age_still_rolls_back_on_error(tmp_path):
         x, y = plant(3000, 8)
         send(site, traffic.Batch("late", range(3000), x, y[:, None], measured=y[:, None] + 2).encode())
         assert "failed its watch" in site.reaches("a.onnx", "QUARANTINE", seconds=20)["reason"]
+
+
+def test_an_approval_waits_for_the_traffic_before_it_and_a_new_stamp_does_not_make_a_new_model(site):
+    site.start().drop("a.onnx", model())
+    site.reaches("a.onnx", "SHADOW")
+    send(site, batch(3000, 7))
+    until(lambda: site.show("a.onnx")["awaits_approval"])
+    x, y = plant(60_000, 8)
+    send(site, traffic.Batch("late", range(len(x)), x, y[:, None], measured=y[:, None] + 2).encode())
+    with pytest.raises(Refused, match="is in QUARANTINE"):
+        site.call("/approve", candidate="a.onnx", reason="it had passed")
+    stamped = onnx.load_from_string(model())
+    stamped.producer_version = stamped.graph.node[0].name = "2"
+    onnx.helper.set_model_props(stamped, {"exported": "tonight"})
+    site.drop("b.onnx", stamped.SerializeToString())
+    assert "the same model as" in site.reaches("b.onnx", "QUARANTINE", "SHADOW")["reason"]
 
 
 def test_an_enrolment_with_a_bad_url_leaves_the_old_token_alone(site):

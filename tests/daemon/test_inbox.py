@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import time
 import urllib.request
 
@@ -129,6 +130,18 @@ def test_links_pipes_and_unknown_slots_are_refused_where_status_shows_them(live)
     live.reaches("caf\\xe9\x1b[2J", "QUARANTINE")
     assert "\x1b" not in live.run("status").stdout + live.log.read_text()
     assert (live.folder / "holdout.csv").read_bytes() not in map(live.state.store.get, live.state.store.digests())
+
+
+def test_folders_nested_past_pythons_stack_are_refused_without_a_traceback(live):
+    subprocess.run(["mkdir", "-p", live.inbox / ".deep" / ("d/" * 1200)], check=True)
+    try:
+        (live.inbox / ".deep").rename(live.inbox / "deep")
+        assert "nested" in live.reaches("deep", "QUARANTINE")["reason"]
+        live.drop("after.onnx", model(bias=3))
+        live.reaches("after.onnx", "QUARANTINE")
+        assert "Traceback" not in live.log.read_text()
+    finally:
+        subprocess.run(["rm", "-rf", live.inbox / "deep"], check=True)
 
 
 def test_submit_waits_and_its_exit_code_is_the_verdict(live):

@@ -311,6 +311,64 @@ def test_a_rollback_passes_over_a_copy_of_the_incumbent(books):
     assert promotion.roll_back(books.registry, SLOT, None, "why", "operator")["to"] == first
 
 
+def test_a_second_rollback_does_not_restore_a_copy_of_what_the_first_took_out(books):
+    first, _, other, _ = books.promote(1), books.promote(2), books.promote(3), books.promote(2, b"another run")
+    assert [promotion.roll_back(books.registry, SLOT, None, "why", "operator")["to"] for _ in "12"] == [other, first]
+
+
+def test_a_model_that_is_rejected_while_it_is_judged_again_stays_out(books):
+    books.judge(first := books.submit(1), True)
+    books.edit(looks={"budget": BUDGET + 1})
+    promotion.reject(books.registry, books.ledger.find(first.id), "why", "operator")
+    books.judge(copy := books.submit(1, b"another run"), True)
+    assert books.ledger.find(copy.id).state is State.QUARANTINE
+
+
+def test_a_fault_in_the_store_takes_no_model_off_its_machines_and_holds_back_no_limit(books):
+    live = books.promote(1)
+    books.state.store.path(books.ledger.find(live).model["onnx"]).unlink()
+    books.publisher.check_again()
+    books.settle()
+    assert books.publisher.repository(SLOT).published().model.id == live
+    assert (SLOT, "publish model") in books.registry.notes.get("alert")
+    books.edit(outputs=[{"name": "power", "unit": "MW", "limits": [0, 30]}])
+    release = books.publisher.repository(SLOT).published()
+    assert (release.model, release.signature.outputs[0].limits) == (None, (0, 30))
+
+
+def test_a_slot_that_leaves_the_config_alerts_only_if_its_controllers_have_a_model(books):
+    def alerts_without_it():
+        books.registry.adopt([])
+        raised = list(books.registry.notes.get("alert"))
+        books.edit()
+        assert not books.registry.notes.get("alert")
+        return raised
+
+    books.promote(1)
+    assert alerts_without_it() == [("", f"removed {SLOT}")]
+    promotion.roll_back(books.registry, SLOT, "none", "retired", "operator")
+    books.settle()
+    assert alerts_without_it() == []
+
+
+def test_only_another_holdout_renews_the_count_of_looks_that_is_shown(books):
+    def left():
+        books.edit()
+        admission.count_looks(books.registry, SLOT)
+        return books.registry.notes.get("looks")[SLOT, ""]["left"]
+
+    books.judge(books.submit(1), True)
+    admission.count_looks(books.registry, SLOT, [books.registry.slots[SLOT].data])
+    (books.folder / "train").write_text("more rows")
+    assert left() == BUDGET - 1
+    (books.folder / "holdout").unlink()
+    assert left() == BUDGET - 1
+    (books.folder / "holdout").write_text("holdout")
+    assert left() == BUDGET - 1
+    (books.folder / "holdout").write_text("fresh rows")
+    assert left() == BUDGET
+
+
 def test_new_limits_call_for_proofs_of_the_last_models_and_a_rollback_beyond_them_says_so(books):
     promoted = [books.promote(number) for number in range(5)]
     books.edit(outputs=[{"name": "power", "unit": "MW", "limits": [0, 30]}])
