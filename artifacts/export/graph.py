@@ -38,10 +38,6 @@ def constants(graph: GraphProto) -> dict[str, TensorProto]:
     return {tensor.name: tensor for tensor in graph.initializer} | {k: t for k, t in made.items() if t.data_type}
 
 
-def opset(model: ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-
-
 def reads(node: NodeProto) -> set[str]:
     """Its inputs, and what its subgraphs take from outside."""
     inner = [each for graph in subgraphs(node) for each in graphs(graph)]

@@ -99,6 +99,20 @@ def test_a_traced_branch_fails_parity_and_names_its_line(bench):
     assert "would have passed" in failed["parity.range"]
 
 
+def test_a_batch_size_read_in_python_is_exported_unless_a_saved_trace_has_fixed_it(bench):
+    source = """
+        class Net(nn.Linear):
+            def __init__(self): super().__init__(4, 2)
+            def forward(self, x): return super().forward(x), torch.ones(int(x.shape[0]), 2)
+    """
+    folder, net = bench.from_source(source, outputs=["value", "sigma"])
+    assert bench.export(folder).model.predict(X).sigma.tolist() == [[1, 1]] * len(X)
+    with pytest.warns(torch.jit.TracerWarning):
+        trace = torch.jit.trace(net, torch.zeros(3, 4))
+    refusal = bench.refusal(bench.candidate({"m.pt": lambda path: trace.save(str(path))}, outputs=["value", "sigma"]))
+    assert "has 3. A trace fixes `len(x)`" in refusal.message
+
+
 class Branching(nn.Module):
     def forward(self, x):
         if x.sum() > 0:
