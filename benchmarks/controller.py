@@ -1,6 +1,6 @@
 """What `Controller.step()` costs, as a ratio to a bare `session.run` in the same run; and the controller's memory.
 
-    python benchmarks/controller.py [--seconds 4]
+    python benchmarks/controller.py [--seconds 3]
 
 The controller is a process of its own, polling and posting its traffic over HTTP to a server in this one. Blocks of
 steps and of bare runs take turns, and every call is timed by itself.
@@ -156,7 +156,7 @@ def trial(sizes: tuple[int, ...], seconds: float, swaps: bool, loop: str, folder
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=4, help="for each row of the table")
+    parser.add_argument("--seconds", type=float, default=3, help="for each row of the table")
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--paced", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from interlock.controller.config import Config
+from interlock.controller.courtesy import giving_way
 from interlock.controller.installed import Installed, Stamp, Unsaved
 from interlock.controller.loop import Decision, Lane, Loop, Measured
 from interlock.controller.outbox import Outbox
@@ -152,7 +153,8 @@ class Controller:
         """`work` returns what went wrong, or None to leave the last word standing. No fault ends a thread."""
         bug = None
         try:
-            error = work()
+            with giving_way:
+                error = work()
         except (Refused, Unreachable, OSError) as cause:
             error = str(cause)
         except Exception as cause:

@@ -58,6 +58,7 @@ class Lane:
             self.row = np.full(width + 2 * outputs, np.nan, dtype=np.float32)
         else:
             parts, self.row = engine.gate.gate.parts, engine.gate.record
+        self.view = self.row.data
         parts = parts | {"acted": slice(len(self.row) - outputs, len(self.row))}
         self.x, self.signals, self.value, self.acted = (
             self.row[parts[name]] for name in ("x", "signals", "value", "acted")
@@ -144,7 +145,7 @@ class Loop:
 
         self._streak += 1
         self._command = command = int(lane.value[0]) if lane.classifies else lane.value.copy()
-        if lane.journal is not None and not lane.journal.steps.put(lane.row, step, seconds, _NAN, True, self._start):
+        if lane.journal is not None and not lane.journal.steps.put(lane.view, step, seconds, _NAN, True, self._start):
             self.dropped_steps += 1
         self._start = False
         return tuple.__new__(Decision, (command, "model", ADMITTED, step, lane.model))
@@ -169,7 +170,7 @@ class Loop:
             reason, spent, self.error = FALLBACK_ERROR, _NAN, f"the fallback failed at step {step}: {error!r}"
             lane.acted[...] = np.nan
         self.rejections[reason] += 1
-        if lane.journal is not None and not lane.journal.steps.put(lane.row, step, seconds, spent, False, self._start):
+        if lane.journal is not None and not lane.journal.steps.put(lane.view, step, seconds, spent, False, self._start):
             self.dropped_steps += 1
         self._start = False
         return Decision(self._command, "fallback", reason, step, lane.model)
@@ -197,7 +198,9 @@ class Loop:
             self.error = f"an outcome must have one number for each output, or a class: {error}"
             if not hazard:
                 return
-        if not lane.journal.outcomes.put(row, decision.step, _NAN, _NAN, bool(hazard), False):
+        ring = lane.journal.outcomes
+        # The last of the room is kept for hazards: a canary must not pass because its hazard was dropped.
+        if (ring.nearly_full and not hazard) or not ring.put(row.data, decision.step, _NAN, _NAN, bool(hazard), False):
             self.dropped_outcomes += 1
 
     def reset(self) -> None:

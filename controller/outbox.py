@@ -12,7 +12,6 @@ from tuf.api.exceptions import DownloadError, DownloadHTTPError
 
 from interlock.controller import traffic
 from interlock.controller.link import Link
-from interlock.controller.signature import Floats
 
 BUFFER_BYTES = 4 << 20
 BATCH_BYTES = 1 << 18  # encoding holds the interpreter's lock, which the loop needs
@@ -38,18 +37,23 @@ class Ring:
         self._memory = mmap.mmap(-1, capacity * (NOTE.size + 4 * width), flags=mmap.MAP_PRIVATE)
         self.notes = np.frombuffer(self._memory, _NOTE, capacity)
         self.rows = np.frombuffer(self._memory, np.float32, offset=self.notes.nbytes).reshape(capacity, width)
+        self._cells, self._width = self.rows.reshape(-1).data, width
         self.written = self.sent = 0
 
-    def put(self, row: Floats, step: int, model: float, fallback: float, flag: bool, start: bool) -> bool:
+    def put(self, row: memoryview, step: int, model: float, fallback: float, flag: bool, start: bool) -> bool:
         """False if there is no room. `flag` is "by the model" for a step, and "hazard" for an outcome."""
         written = self.written
         if written - self.sent >= self.capacity:
             return False
         at = written % self.capacity
-        self.rows[at] = row
+        self._cells[at * self._width : (at + 1) * self._width] = row
         NOTE.pack_into(self._memory, at * NOTE.size, step, model, fallback, flag, start)
         self.written = written + 1
         return True
+
+    @property
+    def nearly_full(self) -> bool:
+        return self.written - self.sent >= self.capacity - self.capacity // 16
 
     def unsent(self, end: int) -> Iterator[slice]:
         """The rows count as sent when the next slice is asked for."""

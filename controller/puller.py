@@ -5,12 +5,14 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import onnxruntime as ort
 from tuf.api.exceptions import DownloadError
 
 from interlock.controller.config import Config
+from interlock.controller.courtesy import read_json
 from interlock.controller.engine import Engine
 from interlock.controller.installed import KEPT_MODELS, Installed, Shelf, Stamp, Unsaved, locked
 from interlock.controller.link import Link
@@ -22,6 +24,8 @@ from interlock.controller.trust import Offer, Trust
 
 RETEST_AFTER = 60.0  # a machine that was too slow may only have been busy
 MAX_ERROR_LENGTH = 1000
+
+_golden = lru_cache(maxsize=1)(read_json)  # a swap reads the same file three times
 
 
 class Puller:
@@ -76,7 +80,7 @@ class Puller:
         if entry.shape != release.signature.shape:
             raise Refused("it was gated for other inputs or outputs than the slot now has")
         onnx, vectors = self.fetched(entry).content
-        golden = json.loads(vectors)
+        golden = _golden(vectors)
         try:
             model = self._model
             if model is None or model.identity != entry.identity:
@@ -182,7 +186,7 @@ class Puller:
         try:
             engine = self.load(entry, release)
             if entry.max_latency is not None and not timed:
-                latency = check_latency(engine, json.loads(entry.content[1]), entry.max_latency)
+                latency = check_latency(engine, _golden(entry.content[1]), entry.max_latency)
             try:
                 self.shelf.store(entry)
             except OSError as error:

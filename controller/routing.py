@@ -7,7 +7,7 @@ applies them to a batch, and `RowGate` to one row in place. Every test fails on 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ CONFIDENCE = ("low_confidence", "low_margin")
 COOLDOWN = "cooldown"
 FIXED_REASONS = (ADMITTED, NO_MODEL, MALFORMED_INPUT, MODEL_ERROR, FALLBACK_ERROR, *SAFETY, *CONFIDENCE, COOLDOWN)
 RISK_LEVELS = ("low", "medium", "high")
+FEW_TERMS = 16  # in all rules together; up to here, Python's floats are quicker than a matrix product
 
 
 @dataclass(frozen=True)
@@ -220,21 +221,23 @@ class _Screen:
     """Bounds on one row, in a single comparison: of `[low, cells]` with `[cells, high]`."""
 
     def __init__(self, row: Floats, bounds: Sequence[Bound]) -> None:
-        cells = [np.arange(bound.part.start, bound.part.stop) for bound in bounds]
-        sized = list(zip(bounds, map(len, cells), strict=True))
+        sized = [(bound, bound.part.stop - bound.part.start) for bound in bounds]
         self._reasons: list[str] = [bound.reason for bound, size in sized for _ in range(size)]
         low = [np.broadcast_to(bound.box.low, size) for bound, size in sized]
         high = [np.broadcast_to(bound.box.high, size) for bound, size in sized]
         line, size = np.concatenate([*low, *low, *high]), len(self._reasons)
-        self._take, self._cells, self._middle = row.take, np.concatenate(cells), line[size : 2 * size]
-        self._left, self._right = line[: 2 * size], line[size:]
-        self._passes = np.empty(2 * size, dtype=np.bool_)
+        places = np.split(line[size : 2 * size], np.cumsum([len(each) for each in low])[:-1])
+        # Copies between memory views cost less than numpy's, above all when a pause has emptied the caches.
+        self._copies = [(place.data, row[bound.part].data) for place, bound in zip(places, bounds, strict=True)]
+        self._passes = bytearray(2 * size)
+        self._compare = partial(np.less_equal, line[: 2 * size], line[size:], np.frombuffer(self._passes, np.bool_))
 
-    def __call__(self) -> str | None:
+    def first_failure(self) -> str | None:
         """The reason of the first bound that fails."""
-        self._take(self._cells, None, self._middle, "clip")
-        passes: bytes = np.less_equal(self._left, self._right, self._passes).tobytes()
-        if 0 not in passes:
+        for place, cells in self._copies:
+            place[:] = cells
+        self._compare()
+        if 0 not in (passes := self._passes):
             return None
         size = len(self._reasons)
         return self._reasons[min((passes[:size] + b"\0").index(0), (passes[size:] + b"\0").index(0))]
@@ -248,11 +251,21 @@ class RowGate:
         # What is recorded of a step: the row, then room for the fallback's command.
         self.record = np.full(gate.width + len(gate.signature.outputs), np.nan, dtype=np.float32)
         self.row = self.record[: gate.width]
-        self.before = _Screen(self.row, [bound for bound in gate.bounds if bound.reason in BEFORE_RUN])
-        self._finite = _Screen(self.row, [bound for bound in gate.bounds if bound.reason == "non_finite_output"])
-        self._rest = _Screen(self.row, [bound for bound in gate.bounds if bound.reason not in BEFORE_RUN])
+        self.before, self._finite, self._rest = (
+            _Screen(self.row, bounds).first_failure
+            for bounds in (
+                [bound for bound in gate.bounds if bound.reason in BEFORE_RUN],
+                [bound for bound in gate.bounds if bound.reason == "non_finite_output"],
+                [bound for bound in gate.bounds if bound.reason not in BEFORE_RUN],
+            )
+        )
         self._wide = np.empty(gate.width)
-        self._linear = len(gate.ceiling) > 0
+        self._cells = self.row.data
+        self._sums = [
+            ([(at, weight) for at, weight in enumerate(column) if weight], ceiling)
+            for column, ceiling in zip(gate.weights.T.tolist(), gate.ceiling.tolist(), strict=True)
+        ]
+        self._holds = self._by_terms if np.count_nonzero(gate.weights) <= FEW_TERMS else self._by_product
         self._first_broken = lru_cache(maxsize=4096)(self._explain)
 
     def after(self, streak: int) -> str:
@@ -263,10 +276,22 @@ class RowGate:
                 return reason
             gate.derive(self.row)
         reason = self._rest()
-        if self._linear and (reason is None or reason in CONFIDENCE):
-            self._wide[...] = self.row
-            reason = self._first_broken((self._wide.dot(gate.weights) <= gate.ceiling).tobytes()) or reason
+        if self._sums and (reason is None or reason in CONFIDENCE):
+            reason = self._first_broken(self._holds()) or reason
         return reason or (COOLDOWN if gate.cools(streak + 1) else ADMITTED)
+
+    def _by_terms(self) -> bytes:
+        cells, holds = self._cells, []
+        for terms, ceiling in self._sums:
+            total = 0.0
+            for at, weight in terms:
+                total += weight * cells[at]
+            holds.append(total <= ceiling)
+        return bytes(holds)
+
+    def _by_product(self) -> bytes:
+        self._wide[...] = self.row
+        return (self._wide.dot(self.gate.weights) <= self.gate.ceiling).tobytes()
 
     def _explain(self, holds: bytes) -> str | None:
         return next((name for name, fails in self.gate.broken(np.frombuffer(holds, np.bool_)).items() if fails), None)

@@ -11,6 +11,7 @@ from sites import until
 from interlock.controller import Controller
 from interlock.controller.binding import Binding
 from interlock.controller.config import Config
+from interlock.controller.courtesy import giving_way
 from interlock.controller.prediction import Abstention
 from interlock.controller.risk import RiskRule, Routing
 from interlock.controller.signature import Output, Signature
@@ -164,6 +165,28 @@ def test_a_full_buffer_drops_and_counts_and_the_rest_is_sent_later(site):
             controller.step(ROW)
         assert controller.status()["drops"] == 15
     assert np.concatenate([batch.step for batch in site.batches()]).tolist() == [*range(10), *range(25, 30)]
+
+
+def test_a_hazard_is_sent_though_measurements_have_filled_the_buffer(site):
+    site.config.write_text(site.config.read_text() + "buffer: 32\n")
+    site.publish(affine("a", 12))
+    site.pull()
+    site.server.refuse = 503
+    with start(site) as controller:
+        for _ in range(50):
+            controller.outcome(decision := controller.step(ROW), 13.5)
+        controller.outcome(decision, hazard=True)
+        site.server.refuse = None
+    assert [step for batch in site.batches() if batch.inputs is None for step in batch.step[batch.hazard]] == [49]
+
+
+def test_the_switch_interval_is_short_only_while_work_goes_on():
+    usual = sys.getswitchinterval()
+    with giving_way:
+        with giving_way:
+            pass
+        assert sys.getswitchinterval() < usual / 10
+    assert sys.getswitchinterval() == usual
 
 
 def test_a_tighter_limit_applies_at_once_and_survives_a_failed_model_and_a_revert(site):

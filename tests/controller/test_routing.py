@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,7 @@ from interlock.controller.binding import Binding
 from interlock.controller.distance import TrainingDistance
 from interlock.controller.prediction import Abstention, Prediction
 from interlock.controller.risk import RiskRule, Routing
-from interlock.controller.routing import ADMITTED, RISK_LEVELS, DualGate, RowGate
+from interlock.controller.routing import ADMITTED, FEW_TERMS, RISK_LEVELS, DualGate, RowGate
 from interlock.controller.signature import Input, Output, Signature
 
 NAN, INF = float("nan"), float("inf")
@@ -75,8 +77,12 @@ def route(gate, cells, streak=0):
         ({"confidence": [0.59]}, "low_confidence", "low"),
     ],
 )
-def test_a_step_is_counted_under_its_first_cause(change, reason, risk):
-    gate = gate_for(HEATER, RISKY, ["value", "sigma", "abstain", "confidence"], Abstention((1.0,)))
+@pytest.mark.parametrize("slack_rules", [0, FEW_TERMS])
+def test_a_step_is_counted_under_its_first_cause(change, reason, risk, slack_rules):
+    rules = (*HEATER.rule_texts, *(f"power <= {50 + extra}" for extra in range(slack_rules)))
+    gate = gate_for(
+        replace(HEATER, rule_texts=rules), RISKY, ["value", "sigma", "abstain", "confidence"], Abstention((1.0,))
+    )
     reasons, routed = route(gate, {name: [values] for name, values in (GOOD | change).items()})
     assert (reasons[0], RISK_LEVELS[routed.risk[0]]) == (reason, risk)
 
