@@ -25,7 +25,8 @@ from interlock.gates.executor import Workers
 from interlock.gates.policy import SlotPolicy
 from interlock.gates.sequence import run_gate
 
-ROUNDS = 5
+ROUNDS = 3
+EPISODES = 48
 WAIVED = ("accuracy", "calibration", "envelope", "parity", "abstention", "reproducibility")
 # Layer widths, the output, and the gate's settings. The verdict is beside the point, so any return succeeds.
 TASKS: dict[str, tuple[list[int], dict[str, Any], dict[str, Any]]] = {
@@ -105,6 +106,28 @@ def vector_loop(task: str, layers: Any, seeds: list[int]) -> float:
     return total / len(seeds)
 
 
+def bare_steps(task: str, layers: Any, seeds: list[int]) -> Callable[[], None]:
+    """The floor: the environment's own `reset` and `step`, with no wrapper, on actions that were recorded."""
+    import torch
+
+    env, episodes = make(task).unwrapped, []
+    for seed in seeds:
+        x, actions = env.reset(seed=seed)[0], []
+        for _ in range(TASKS[task][2]["horizon"]):
+            y = layers(torch.from_numpy(x)).detach()
+            actions.append(int(y.argmax()) if task == "CartPole" else y.numpy())
+            x = env.step(actions[-1])[0]
+        episodes.append((seed, actions))
+
+    def replay() -> None:
+        for seed, actions in episodes:
+            env.reset(seed=seed)
+            for action in actions:
+                env.step(action)
+
+    return replay
+
+
 def timed(works: list[Callable[[], Any]], clock: Callable[[], float], rounds: int) -> tuple[list[float], list[Any]]:
     """Median seconds over interleaved rounds, and the results."""
     seconds: list[list[float]] = [[] for _ in works]
@@ -118,17 +141,19 @@ def timed(works: list[Callable[[], Any]], clock: Callable[[], float], rounds: in
 
 
 def loop(folder: Path) -> None:
-    print("task       episodes   gate, s   plain loop   vector env")
+    print("| task | the gate, us a step | `step` alone | plain loop | vector env | vector env over `step` alone |")
+    print("|---" * 6 + "|")
     for task in TASKS:
-        layers, model = network(task)
-        for episodes in (24, 96):
-            slot = slot_for(task, episodes, folder)
-            assert slot.gates.rollout
-            seeds = slot.gates.rollout.episode_seeds(slot, sealed=True)
-            peers = [partial(peer, task, layers, seeds) for peer in (plain_loop, vector_loop)]
-            (ours, plain, vector), results = timed([partial(gate, slot, model), *peers], time.process_time, ROUNDS)
-            assert np.allclose(results[1:], results[0]["tracked"]["reward"], rtol=0.01), "not the same episodes"
-            print(f"{task:10} {episodes:8} {ours:9.3f} {plain / ours:11.2f}x {vector / ours:11.2f}x")
+        (layers, model), slot = network(task), slot_for(task, EPISODES, folder)
+        assert slot.gates.rollout
+        seeds = slot.gates.rollout.episode_seeds(slot, sealed=True)
+        peers = [partial(peer, task, layers, seeds) for peer in (plain_loop, vector_loop)]
+        works = [partial(gate, slot, model), *peers, bare_steps(task, layers, seeds)]
+        seconds, results = timed(works, time.process_time, ROUNDS)
+        assert np.allclose(results[1:3], results[0]["tracked"]["reward"], rtol=0.01), "not the same episodes"
+        ours, plain, vector, floor = np.array(seconds) * 1e6 / (EPISODES * slot.gates.rollout.horizon)
+        ratios = " | ".join(f"{ratio:.2f}x" for ratio in (plain / ours, vector / ours, vector / floor))
+        print(f"| {task} | {ours:.1f} | {floor:.1f} | {ratios} |", flush=True)
 
 
 def spin(count: int) -> int:
@@ -137,15 +162,15 @@ def spin(count: int) -> int:
 
 def workers(folder: Path) -> None:
     """The floor is the same pools on arithmetic that shares nothing: what this machine's second core can give."""
-    model, slot = network("arm")[1], slot_for("arm", 768, folder)
+    model, slot = network("arm")[1], slot_for("arm", 384, folder)
     with Workers(processes=1) as one, Workers(processes=2) as two:
         for pool in (one, two):
             gate(slot_for("arm", 96, folder), model, pool)
         works: list[Callable[[], Any]] = [partial(gate, slot, model, pool) for pool in (one, two)]
-        works += [partial(lambda pool: sum(pool.map(spin, [2_000_000] * 32)), pool) for pool in (one, two)]
+        works += [partial(lambda pool: sum(pool.map(spin, [2_000_000] * 16)), pool) for pool in (one, two)]
         (single, double, *floor), results = timed(works, time.perf_counter, 3)
     assert results[0]["trace_digest"] == results[1]["trace_digest"]
-    print(f"768 arm episodes: one worker {single:.2f} s, two {double:.2f} s: {single / double:.3f}x")
+    print(f"\n384 arm episodes: one worker {single:.2f} s, two {double:.2f} s: {single / double:.3f}x")
     print(f"pure arithmetic on the same pools: {floor[0] / floor[1]:.3f}x")
 
 

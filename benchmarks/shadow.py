@@ -1,8 +1,8 @@
 """Rows a second that shadow takes over HTTP, stores durably and judges, as a share of bare batched ONNX Runtime's.
 
-    python benchmarks/shadow.py [--rows 3000000]
+    python benchmarks/shadow.py [--rows 2000000]
 
-The clock runs from the first POST until the ledger's reading, which lags by up to a second, counts the last row.
+The clock runs from the first POST until the daemon's metrics count the last row.
 Every row is distinct and has a measured outcome.
 The plant is simulated: its true value is the model's own, plus noise.
 """
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from networks import SIZES, onnx_mlp
+from prometheus_client.parser import text_string_to_metric_families
 
 from interlock.controller.runner import BATCH_ROWS, open_session
 from interlock.controller.signature import Floats
@@ -87,7 +88,13 @@ def trial(sizes: tuple[int, ...], rows: int, late: bool, folder: Path) -> tuple[
                     connection.request("POST", f"/api/v1/slots/{SLOT}/traffic", body, headers)
                     reply = connection.getresponse()
                     assert (text := reply.read()) and reply.status == 200, text
-            until(lambda: (reading := judged()) and reading["evidence"]["outcomes"] == last, what=judged)
+            until(lambda: counted() == last, what=judged)
+
+        def counted() -> float:
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+            samples = next(family for family in families if family.name == "interlock_trial_samples").samples
+            return next(sample.value for sample in samples if sample.labels["trial"] == "shadow")
 
         def judged() -> dict | None:
             with site.read() as reader:
@@ -97,13 +104,14 @@ def trial(sizes: tuple[int, ...], rows: int, late: bool, folder: Path) -> tuple[
         started = time.perf_counter()
         send(ROWS_PER_POST, len(x))
         rate = rows / (time.perf_counter() - started)
+        until(lambda: (reading := judged()) and reading["evidence"]["outcomes"] == len(x), what=judged)
         assert judged()["status"] == "pass", judged()["checks"]
     return rate, max(before, run_bare(content, x)[1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=3_000_000)
+    parser.add_argument("--rows", type=int, default=2_000_000)
     parser.add_argument("--folder", type=Path, help="Where the state goes. It should be on a real disk.")
     given = parser.parse_args()
     print("| model | outcomes | shadow, rows/s | bare, rows/s | share |\n|---|---|---|---|---|")

@@ -38,6 +38,7 @@ JUDGES: dict[str, Callable[[Bench], Judge]] = {"shadow": ShadowJudge, "canary": 
 SECONDS_PER_CALL = 0.5
 CHECKPOINT_SECONDS = 30.0
 FEED_PATIENCE = 60.0
+FORGET_AFTER = 600.0  # a trial that is no longer asked about has ended; if not, its checkpoint has it
 # Rows taken at once, for a model that runs in batches and for one that runs a row at a time.
 ROWS_AT_ONCE, SINGLE_ROWS_AT_ONCE = 8192, 512
 
@@ -53,6 +54,7 @@ class _Sitting:
     saved_at: float
     saved_size: int = 0
     row: int = 0
+    asked_at: float = 0.0
     feed_due: float = 0.0  # until then, more of a recorded table is expected
 
 
@@ -77,7 +79,9 @@ class Observer:
         behind = self._read_on(watch, sitting, time.monotonic() + self._seconds_per_call)
         result = sitting.judge.result(watch.now)
         self._checkpoint(watch, sitting)
-        self._sittings[seat] = sitting
+        sitting.asked_at = watch.now
+        current = {key: each for key, each in self._sittings.items() if watch.now - each.asked_at < FORGET_AFTER}
+        self._sittings = current | {seat: sitting}
         if (behind or watch.now < sitting.feed_due) and result.status == "pass":
             unread = Check.unjudged(f"{watch.kind}.behind", "some of the traffic has not been read yet")
             result = replace(result, status="blocked", checks=[*result.checks, unread])
@@ -85,7 +89,7 @@ class Observer:
         return replace(result, evidence=evidence, seconds=time.monotonic() - started)
 
     def _begin(self, watch: Watch) -> _Sitting:
-        bench = _bench(watch)
+        bench = _bench(watch, self._state)
         with suppress(FileNotFoundError):
             seal, _, content = self._path(watch).read_bytes().partition(b"\n")
             if seal == _seal(watch, content):
@@ -126,11 +130,11 @@ class Observer:
         return self._state.root / "sealed" / "observer" / f"{watch.slot.name}.{watch.kind}"
 
 
-def _bench(watch: Watch) -> Bench:
+def _bench(watch: Watch, state: StateFolder) -> Bench:
     data, slot = Dataset(watch.slot), watch.slot
 
     def pilot(watched: Watched) -> Pilot:
-        model = Model(watched.onnx.read_bytes(), watched.binding)
+        model = Model(state.store.get(watched.onnx), watched.binding)
         distance = TrainingDistance.from_json(watched.distance) if watched.distance else None
         if distance is None and slot.routing.risk and (table := data.training(watched.train)):
             distance = table.distance

@@ -35,7 +35,7 @@ def observe(job: dict[str, Any], progress: Callable[[str], None]) -> dict[str, A
 def _watched(state: StateFolder, identity: str, model: dict[str, Any], manifest: str) -> Watched:
     return Watched(
         identity,
-        state.store.path(model["onnx"]),
+        model["onnx"],
         Binding.from_json(model["binding"]),
         Abstention.from_json(model["abstention"]),
         _distance(state, model["prepared"]),

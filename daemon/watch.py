@@ -15,14 +15,15 @@ Kind = Literal["shadow", "canary", "watch"]
 
 @dataclass(frozen=True)
 class Watched:
-    """`id` is the candidate id that controllers report. `train` is the candidate's own training table, if it has one.
+    """`id` is the candidate id that controllers report, and `onnx` the file's digest in the store.
 
+    `train` is the candidate's own training table, if it has one.
     `distance` is the `TrainingDistance` of its release, as JSON. Without it, one is fitted to the slot's table.
     `regime` is the one that it passed its gates under. As on a controller, it acts only inside that and today's.
     """
 
     id: str
-    onnx: Path
+    onnx: str
     binding: Binding
     abstention: Abstention
     distance: Mapping[str, Any] | None = None

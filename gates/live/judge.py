@@ -1,8 +1,8 @@
 """What shadow, canary and watch share: which steps count, the dual gate's answer to each, and their outcomes.
 
 A step counts once, however often it is sent. A sample is a step whose inputs and signals are finite, and whose inputs
-are neither a training row nor a repeat. Every bound rests on samples alone; breaches and hazards are sought in all
-steps. A judge can be pickled without its bench.
+are neither a training row nor a repeat. Rates rest on samples, and errors on outcomes that are neither a training
+row's nor a repeat. Breaches and hazards are sought in all steps. A judge can be pickled without its bench.
 """
 
 from abc import ABC, abstractmethod
@@ -76,6 +76,7 @@ class Judge(ABC):
         self.drift = Drift(len(bench.slot.signature.inputs), window)
         self.skew, self.breaches = Histogram(), Breaches()
         self.error: str | None = None
+        self.steps_since_error = 0
         self._places: set[int] = set()
         self._streams: dict[tuple[str, str], Stream] = {}
         self._inputs, self._outcomes, self._pending, self._history = Seen(), Seen(), Pending(), History()
@@ -106,8 +107,9 @@ class Judge(ABC):
         try:
             trace = pilot.run(batch, stream.own)
         except ModelError as error:
-            self.error = str(error)
+            self.error, self.steps_since_error = str(error), 0
             return
+        self.steps_since_error += len(x)
         usable = ~trace.routed.failed["non_finite_input"] & np.isfinite(pilot.signals(batch)).all(axis=1)
         hashes = row_hashes(x)
         sample, trained = np.zeros((2, len(x)), dtype=np.bool_)

@@ -30,11 +30,18 @@ def among(known: Hashes, hashes: Hashes) -> Mask:
 
 
 class Seen:
-    """The hashes of at least the last `capacity` distinct rows, as a few sorted runs."""
+    """The hashes of at least the last `capacity` distinct rows, as a few sorted runs.
+
+    `_marks` is a table by their leading bits. Most new hashes find no mark there, and need no search of the runs.
+    """
 
     def __init__(self, capacity: int = 1 << 19) -> None:
         self._capacity = capacity
         self._runs: list[Hashes] = []
+        self._marks, self._room = np.zeros(0, dtype=np.bool_), 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_marks": self._marks[:0], "_room": 0}
 
     def add(self, hashes: Hashes, barred: Hashes | None = None) -> tuple[Mask, Mask]:
         """Marks the first appearance of each that is not in the sorted `barred`, and all that are in it."""
@@ -44,15 +51,33 @@ class Seen:
         order = hashes.argsort()
         ordered = hashes[order]
         starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
-        unique, first = ordered[starts], np.minimum.reduceat(order, starts)
+        unique, first = ordered, order
+        if len(starts) < len(hashes):
+            unique, first = ordered[starts], np.minimum.reduceat(order, starts)
         if barred is not None:
             refused[order] = among(barred, ordered)
-        unseen = ~refused[first]
+        unseen, suspects = ~refused[first], np.flatnonzero(self._mark(unique))
         for run in self._runs:
-            unseen &= ~among(run, unique)
+            unseen[suspects[among(run, unique[suspects])]] = False
         new[first[unseen]] = True
         self._keep(unique[unseen])
         return new, refused
+
+    def _mark(self, hashes: Hashes) -> Mask:
+        """Which were marked already. The table is made anew before an eighth of it is."""
+        if len(hashes) > self._room:
+            held = sum(map(len, self._runs))
+            self._marks = np.zeros(1 << (10 * (held + len(hashes))).bit_length(), dtype=np.bool_)
+            self._room = len(self._marks) // 8 - held
+            for run in self._runs:
+                self._marks[self._places(run)] = True
+        places = self._places(hashes)
+        marked, self._marks[places] = self._marks[places], True
+        self._room -= len(hashes)
+        return marked
+
+    def _places(self, hashes: Hashes) -> Steps:
+        return (hashes >> np.uint64(65 - len(self._marks).bit_length())).view(np.int64)
 
     def _keep(self, run: Hashes) -> None:
         runs = self._runs

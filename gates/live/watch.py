@@ -24,6 +24,8 @@ class WatchJudge(Judge):
 
     def note_breaches(self, breached: Mask) -> None:
         self._breached.add(breached.astype(np.float64))
+        if self.steps_since_error >= self.bench.slot.watch.window:
+            self.error = None
 
     def findings(self, now: float) -> Findings:
         slot, samples, age = self.bench.slot, self.counts["samples"], max(0.0, now - self.bench.since)

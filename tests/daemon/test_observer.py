@@ -8,15 +8,17 @@ from interlock.artifacts.errors import BadEnvironment
 from interlock.controller.prediction import Abstention
 from interlock.controller.traffic import BINARY
 from interlock.daemon.observer import Observer
+from interlock.daemon.state import StateFolder
 from interlock.daemon.traffic import FEED, TrafficLog, recording_stream
 from interlock.daemon.watch import Watch, Watched
 
 
 @pytest.fixture
 def watch(tmp_path):
-    (tmp_path / "model.onnx").write_bytes(model())
+    (tmp_path / "store").mkdir()
+    onnx = StateFolder(tmp_path).store.put(model())
     policy = slot(data={"train": write_table(tmp_path / "train.csv", 100, seed=1)})
-    return Watch("shadow", "a", policy, Watched("new", tmp_path / "model.onnx", BINDING, Abstention()), None, 0, 0, 0)
+    return Watch("shadow", "a", policy, Watched("new", onnx, BINDING, Abstention()), None, 0, 0, 0)
 
 
 @pytest.fixture
@@ -75,8 +77,11 @@ def test_a_damaged_checkpoint_is_not_read(tmp_path, log, watch):
     assert Observer(tmp_path).observe(watch).evidence["samples"] == 300
 
 
-@pytest.mark.parametrize("name", ["model.onnx", "train.csv"])
-def test_a_lost_file_is_not_the_models_fault(tmp_path, watch, name):
-    (tmp_path / name).unlink()
+@pytest.mark.parametrize("fault", ["lost model", "changed model", "lost table"])
+def test_a_lost_or_changed_file_is_neither_run_nor_the_models_fault(tmp_path, watch, fault):
+    path = tmp_path / "train.csv" if fault == "lost table" else StateFolder(tmp_path).store.path(watch.model.onnx)
+    path.unlink()
+    if fault == "changed model":
+        path.write_bytes(model(bias=5))
     with pytest.raises(BadEnvironment):
         Observer(tmp_path).observe(watch)

@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from live_bench import bench, check, failed, steps, verdict, waiting
+from live_bench import bench, check, failed, graph, steps, verdict, waiting
 from sites import model
 
+from interlock.controller.binding import Binding
 from interlock.controller.traffic import Batch
 from interlock.gates.live.canary import CanaryJudge
 from interlock.gates.live.watch import WatchJudge
@@ -103,13 +104,26 @@ def test_a_long_good_record_does_not_hide_new_errors_and_the_alert_clears(rollba
 
 @pytest.mark.parametrize(("stopped", "alerts"), [(10, False), (11, True)])
 def test_commands_that_keep_being_stopped_alert_until_they_leave_the_window(stopped, alerts):
-    judge = WatchJudge(bench(watch={"window": 2000, "rollback": True}, outputs=[{"name": "power", "limits": [0, 23.9]}]))
+    judge = WatchJudge(
+        bench(watch={"window": 2000, "rollback": True}, outputs=[{"name": "power", "limits": [0, 23.9]}])
+    )
     batch = steps()
     batch.inputs[:stopped] = [8, 8]
     result = verdict(judge, batch)
     assert (failed(result), result.evidence["rollback"]) == ({"watch.envelope"} if alerts else set(), False)
     assert "power is 24, outside [0.0, 23.9] at density=8" in check(result, "watch.envelope").message
     assert check(verdict(judge, steps(2100, inputs=np.full((2100, 2), 5, np.float32))), "watch.envelope").observed == 0
+
+
+def test_the_alert_on_a_runtime_error_clears_after_a_window_without_one():
+    content = graph(
+        "(float[n, 2] x) => (float[n, 1] value) <float[2, 1] w = {1, 0}, float[7] table = {1, 1, 1, 1, 1, 1, 1}>",
+        "first = MatMul(x, w) index = Cast<to = 7>(first) value = Gather(table, index)",
+    )
+    judge = WatchJudge(bench(content, binding=Binding("x", {"value": "value"}), watch={"window": 200}))
+    calm = [steps(100, inputs=np.full((100, 2), 5, np.float32), measured=None) for _ in range(2)]
+    assert failed(verdict(judge, steps(), calm[0])) == {"watch.runtime_error"}
+    assert not failed(verdict(judge, calm[1]))
 
 
 def test_drift_and_age_alert_and_never_roll_back():

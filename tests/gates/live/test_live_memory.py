@@ -10,15 +10,16 @@ from interlock.gates.live.memory import Histogram, Pending, Seen
 
 @given(st.lists(st.lists(st.integers(0, 60), max_size=30), max_size=12))
 def test_seen_agrees_with_a_set(batches):
-    seen, known = Seen(), {3, 5}
+    seen, known, spread = Seen(), {3, 5}, np.uint64(1 << 56)
     for batch in batches:
-        new, barred = seen.add(np.array(batch, dtype=np.uint64), np.array([3, 5], dtype=np.uint64))
+        new, barred = seen.add(np.uint64(batch) * spread, np.uint64([3, 5]) * spread)
+        seen = pickle.loads(pickle.dumps(seen)) if len(batch) % 4 == 0 else seen
         assert new.tolist() == [value not in known and not known.add(value) for value in batch]
         assert barred.tolist() == [value in (3, 5) for value in batch]
 
 
 def test_seen_stays_small_and_remembers_the_latest():
-    seen, hashes = Seen(capacity=1000), np.random.default_rng(0).permutation(50_000).astype(np.uint64)
+    seen, hashes = Seen(capacity=1000), np.random.default_rng(0).bit_generator.random_raw(50_000)
     assert all(seen.add(part)[0].all() for part in np.split(hashes, 500))
     assert len(pickle.dumps(seen)) < 20_000
     assert not seen.add(hashes[-1000:])[0].any()
