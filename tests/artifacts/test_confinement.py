@@ -262,6 +262,10 @@ LINGER = """
 """
 
 
+def test_a_process_pool_that_cannot_start_is_named_as_the_cause(tmp_path):
+    assert "process pools cannot start" in stopped(tmp_path, "import multiprocessing; multiprocessing.Pool(2)").message
+
+
 def test_no_descendant_outlives_its_job(tmp_path):
     confined(tmp_path, LINGER)
     assert not alive((tmp_path / "job/pid").read_text())

@@ -96,6 +96,7 @@ def command(path, **fields):
 
     async def give(service):
         before = service.ledger.head()
+        service.trials.has_read = lambda *_: True  # no loop reads traffic here; `trial` gives the results
         try:
             if not any(record.body.get("reason", "").endswith(str(fields)) for record in service.ledger.records()):
                 await ask(service, path, reason=str(fields), **fields)

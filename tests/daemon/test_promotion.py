@@ -164,6 +164,9 @@ def test_a_token_serves_one_slot_until_it_is_revoked(site):
     assert status_of(f"{site.url}/releases/{SLOT}/../lock", token) == 404
     assert status_of(f"{api}/traffic", None, b"{}") == 401
     assert [status_of(f"{api}/report", token, body) for body in (b"{}", b"[", b" " * 70_000)] == [204, 400, 413]
+    announced = {"Authorization": f"Bearer {token}", "Content-Length": str(10**11)}
+    with pytest.raises(urllib.error.HTTPError, match="413"):
+        urllib.request.urlopen(urllib.request.Request(f"{api}/traffic", b"", announced), timeout=20)
     assert site.run("revoke", "plant-1", "--reason", "stolen").returncode == 0
     assert status_of(timestamp, token) == 401
     assert token.encode() not in b"".join(path.read_bytes() for path in site.state.root.glob("ledger*"))
