@@ -76,3 +76,18 @@ def test_each_later_look_is_taken_at_the_robbins_siegmund_boundary():
     for rows, growth in ((100, 1), (900, 10)):
         series.add(np.ones(rows))
         assert 1 - series.look(0.975) == pytest.approx(ndtr(-math.sqrt(first**2 + math.log(growth))), rel=0.01)
+
+
+def test_a_ratio_allows_for_its_worst_cell_coming_again():
+    top, value = SKEWED * COUNTS, SKEWED @ COUNTS / COUNTS.sum()
+    again = (top - value * COUNTS).max() / COUNTS.sum()
+    found = sequential.ratio(top, COUNTS, COUNTS, 0.99)
+    assert found.high >= value**2 / found.low + 0.99 * again
+
+
+def test_a_mean_square_with_one_wild_cell_takes_the_bootstraps_bound():
+    top = np.append(SKEWED[1:], 40) * COUNTS
+    again = (top - top.sum() / COUNTS.sum() * COUNTS).max() / COUNTS.sum()
+    found = sequential.mean_square(top, COUNTS, 0.99)
+    assert found.high >= Blocks.of(top, COUNTS).bootstrap(0.99).high + 0.99 * again
+    assert found.high > sequential.ratio(top, COUNTS, COUNTS, 0.99).high

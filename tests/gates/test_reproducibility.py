@@ -219,6 +219,7 @@ def test_a_step_that_rounding_has_moved_is_no_patch_and_a_spot_outside_the_regim
 
     assert found(*(graph(STEP, w=np.eye(4)[:, :2], at=at, top=9.0) for at in (0.5, 0.50001))) is None
     assert found(graph(SPOT, w=W, at=5.0, radius=1.0, top=9.0), linear()).share == 0
+    assert found(linear(), graph(SPOT, w=W, at=0.0, radius=0.1, top=np.nan)) is None
 
 
 ROWS = np.random.default_rng(0).normal(size=(1100, 2))
@@ -255,3 +256,8 @@ def test_a_classifier_is_compared_by_its_probabilities_and_must_follow_shuffled_
     assert gaps.differences(signature, {"logits": ROWS}, {"logits": 1.1 * ROWS}, 76)["u"] > 0.05
     assert gaps.control(signature, {"logits": ROWS}, {"logits": -ROWS}, labels, 0.01).learnt
     assert not gaps.control(signature, {"logits": -ROWS}, {"logits": ROWS}, labels, 0.01).learnt
+
+
+def test_a_move_within_the_tolerance_is_no_learning(bench):
+    labels = 1.005 * ROWS[:76]
+    assert not gaps.control(bench.slot.signature, {"value": ROWS}, {"value": 1.005 * ROWS}, labels, 0.01).learnt
