@@ -104,9 +104,9 @@ def mean_square(squares: Doubles, counts: Doubles, level: float) -> Estimate:
 
 
 def _unseen(top: Doubles, bottom: Doubles, value: float) -> float:
-    """What the ratio would gain if its worst cell came once more.
+    """What the ratio would gain if its worst cell came twice more.
 
     Squared errors are skewed: a run that has met few large ones has both a low mean and a narrow spread, and of many
     looks one will catch it so. No resampling of that run can show the errors that it has not met.
     """
-    return float((top - value * bottom).max() / bottom.sum())
+    return 2 * float((top - value * bottom).max() / bottom.sum())
