@@ -11,21 +11,33 @@ from interlock.controller.signature import Floats, Mask
 
 # Activations of this many rows stay in the processor's cache.
 BATCH_ROWS = 1024
+# Every basic optimiser but ConstantFolding. A fused or rewritten graph can give other results than the one that was
+# proved, while weights that are transposed or widened at each step would cost many times the step.
+REWRITERS = (
+    "CommonSubexpressionElimination;ConstantSharing;DoubleQDQPairsRemover;FreeDimensionOverrideTransformer;"
+    "GeluFusionL1;LayerNormFusionL1;Level1_RuleBasedTransformer;MatMulAddFusion;ReshapeFusion;"
+    "SliceConcatToSpaceToDepthFusion;TransposeOptimizer"
+)
 
 
 class ModelError(Exception):
     """ONNX Runtime could not load or run the file. Its own errors share no base class."""
 
 
-def open_session(onnx: bytes) -> ort.InferenceSession:
-    """One thread, so that results repeat and a control loop keeps its core."""
+def session_options() -> ort.SessionOptions:
+    """The graph runs as written, and on one thread, so that results repeat and a control loop keeps its core."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
-    # Without this, int8 products saturate on processors that lack VNNI, and results differ between machines.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.add_session_config_entry("optimization.disable_specified_optimizers", REWRITERS)
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return options
+
+
+def open_session(onnx: bytes) -> ort.InferenceSession:
     try:
-        return ort.InferenceSession(onnx, options, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(onnx, session_options(), providers=["CPUExecutionProvider"])
     except Exception as error:
         raise ModelError(str(error)) from error
 

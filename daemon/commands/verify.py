@@ -44,7 +44,7 @@ def verify(
 
     from interlock.gates.prover import verify as prover
     from interlock.gates.prover.instances import Instance, read_instances
-    from interlock.gates.prover.search import load_kernel
+    from interlock.gates.prover.kernel_cache import load_kernel
     from interlock.gates.prover.vnnlib import read_property
 
     rows = read_instances(instances) if instances else [Instance(Path(), str(model), str(spec), timeout or 300.0)]

@@ -32,7 +32,14 @@ class Model {
       : model_(manifest.at("model")), gate_(manifest.at("gate")), routing_(manifest.at("routing")) {
     if (!model_.at("binding").at("state").is_null()) throw std::runtime_error("this example runs no recurrent model");
     Ort::SessionOptions options;
-    options.SetIntraOpNumThreads(1).AddConfigEntry("session.x64quantprecision", "1");
+    // The envelope was proved for the graph as written, so the runtime may fold constants and change nothing else.
+    options.SetIntraOpNumThreads(1).SetGraphOptimizationLevel(ORT_ENABLE_BASIC);
+    options.AddConfigEntry("session.disable_quant_qdq", "1");
+    options.AddConfigEntry(
+        "optimization.disable_specified_optimizers",
+        "CommonSubexpressionElimination;ConstantSharing;DoubleQDQPairsRemover;FreeDimensionOverrideTransformer;"
+        "GeluFusionL1;LayerNormFusionL1;Level1_RuleBasedTransformer;MatMulAddFusion;ReshapeFusion;"
+        "SliceConcatToSpaceToDepthFusion;TransposeOptimizer");
     session_ = Ort::Session(env, (folder / "model.onnx").c_str(), options);
     const json golden = read_json(folder / "golden.json");
     training_ = golden.at("training_distance");
@@ -166,7 +173,7 @@ class Model {
   json model_, gate_, routing_, training_;
   Ort::Session session_{nullptr};
   Row row_;
-  int streak_ = 0;
+  int64_t streak_ = 0;
 };
 
 // Loads one folder and writes loaded.json, which `interlock pull` passes on to the daemon. If that fails, no model

@@ -16,8 +16,8 @@ from interlock.gates.prover import program as p
 from interlock.gates.prover.program import Ids, Linear, Map, Node, Precision, Program, Reals, Unsupported
 
 MAX_VARIABLES = 4_000_000
-# Fusing a product with the scales and shifts around it rounds each term a few more times.
-FUSION_ROUNDINGS = 8
+# A kernel may round each term a few more times than its sum has terms, as it scales it or adds up blocks.
+SPARE_ROUNDINGS = 8
 _PRECISIONS = {"float16": p.HALF, "float32": p.SINGLE, "float64": p.DOUBLE}
 
 
@@ -49,7 +49,7 @@ class Builder:
         self.label = ""
         self._inputs = self._size = inputs
         self._nodes: list[Node] = []
-        # Per node: the length of the sum that it ends, which a later addend may be fused into.
+        # Per node: the length of the sum that it ends, which a bias or a scale may be part of, as in Gemm and Conv.
         self._sum_lengths: list[float] = []
 
     def program(self) -> Program:
@@ -67,6 +67,8 @@ class Builder:
     def symbolic(self, tensor: Tensor) -> Symbolic:
         if isinstance(tensor, Symbolic):
             return tensor
+        if tensor.dtype.kind in "iu" and (abs(tensor.astype(np.float64)) >= 2**53).any():
+            raise Unsupported("an integer of more than 53 bits among computed values")
         values, where = np.unique(tensor.astype(np.float64), return_inverse=True)
         ids = self._add(
             Map(
@@ -97,7 +99,7 @@ class Builder:
 
     def product(self, sources: Ids, weights: ArrayLike, dtype: np.dtype[Any]) -> Ids:
         """A matrix product, summed in any order."""
-        return self.linear(sources, weights, 0.0, dtype, sources.shape[1] + FUSION_ROUNDINGS)
+        return self.linear(sources, weights, 0.0, dtype, sources.shape[1] + SPARE_ROUNDINGS)
 
     def total(self, x: Symbolic, weight: float = 1.0) -> Symbolic:
         """Sums the last axis."""
@@ -142,6 +144,17 @@ class Builder:
         if not b.all():
             raise Unsupported("division by a constant zero")
         return self.affine(self.symbolic(a), 1 / b.astype(np.float64), 0.0)
+
+    def power(self, x: Symbolic, exponent: int) -> Symbolic:
+        if exponent == 1:
+            return x
+        square = self.curve(curves.SQUARE, self.power(x, exponent // 2))
+        return self.multiply(square, x) if exponent % 2 else square
+
+    def rounded(self, x: Symbolic, roundings: float = 1) -> Symbolic:
+        """To x's own type."""
+        ids = self.linear(x.ids.reshape(-1, 1), [[[1.0]]], 0.0, x.dtype, roundings) if self.machine else x.ids
+        return Symbolic(ids.reshape(x.shape), x.dtype)
 
     def curve(self, kind: int, x: Symbolic, parameter: float = 0.0, widen: float = 1.0) -> Symbolic:
         shape = curves.SHAPES[kind]
@@ -248,7 +261,7 @@ class Builder:
         return float(np.array([0.0, *self._sum_lengths])[starts.searchsorted(ids, "right")].max(initial=0.0))
 
     def _into_bias(self, ids: Ids, shifts: Reals) -> Ids | None:
-        """A copy of the product that `ids` is the whole of, with `shifts` in its bias, as the runtime fuses them."""
+        """A copy of the product that `ids` is the whole of, with `shifts` in its bias."""
         if not ids.size or ids.min() < self._inputs:
             return None
         node = self._nodes[self._index(int(ids.min()))]

@@ -39,8 +39,7 @@ SHAPES = {
     SQRT: Curve(relative=8, absolute=2.0**-36, floor=0.0),
     SIN: Curve(absolute=16, takes_infinity=False),
     COS: Curve(absolute=16, takes_infinity=False),
-    # The runtime fuses a spelled-out Gelu even when its constants are only right to five digits.
-    ERF: Curve((0.0,), absolute=1024),
+    ERF: Curve((0.0,), absolute=16),
     SOFTPLUS: Curve(relative=16, absolute=16, floor=0.0),
     ELU: Curve((0.0,), relative=16, absolute=16),
     GELU: Curve((-math.sqrt(2), -0.7517915246935645, math.sqrt(2)), absolute=1, of_argument=16, takes_infinity=False),

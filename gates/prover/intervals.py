@@ -130,7 +130,7 @@ def _rounded(node: Linear, low: Reals, high: Reals) -> tuple[Reals, Reals]:
     if precision is p.SINGLE:
         return nearest[0].astype(np.float64), nearest[1].astype(np.float64)
     # The runtime may keep a half-precision value in float32, unrounded.
-    least, most = _widened(low, high, 2.0**-23)
+    least, most = _widened(low - 2.0**-149, high + 2.0**-149, 2.0**-23)
     return np.where(nearest[0] == low, low, np.minimum(nearest[0], least)), np.where(
         nearest[1] == high, high, np.maximum(nearest[1], most)
     )

@@ -5,11 +5,12 @@ import numpy as np
 from interlock.gates.prover import curves
 from interlock.gates.prover import kernel_layout as k
 from interlock.gates.prover import program as p
-from interlock.gates.prover.kernel_bound import BOUNDED, EMPTY, bound_box, shrink, substitute
+from interlock.gates.prover.kernel_bound import BOUNDED, EMPTY, bound_box
 from interlock.gates.prover.kernel_dual import close_clause, pull_back, push_forward
-from interlock.gates.prover.kernel_jit import WIDTH, compiled, entry_point
-from interlock.gates.prover.kernel_layout import ABOVE, BELOW, CHANGE, HIGH, LOW, OFFSET, OPEN, Code, Work
+from interlock.gates.prover.kernel_jit import compiled, next_double, next_single
+from interlock.gates.prover.kernel_layout import ABOVE, BELOW, CHANGE, HIGH, LOW, OFFSET, OPEN, WIDTH, Code, Work
 from interlock.gates.prover.kernel_relax import bend, outside_domain
+from interlock.gates.prover.kernel_substitute import shrink, substitute
 from interlock.gates.prover.program import Reals
 
 # Rounds of the optimiser per box. Splitting few inputs tightens every bound, so boxes are better kept cheap.
@@ -20,7 +21,7 @@ _CUT_BIAS_FEW, _CUT_BIAS_MANY = 0.2, 4.0
 _ARM_SHARE = 0.3
 
 
-@entry_point
+@compiled
 def explore(code: Code, work: Work, effort: float, bar: float, at_root: bool) -> int:
     """Works on `work.stack[0]`, and gives the number of boxes that are still open on the stack.
 
@@ -65,8 +66,8 @@ def _snap(code: Code, box: Reals) -> bool:
     for i in code.free:
         if code.machine:
             low, high = np.float32(box[LOW, i]), np.float32(box[HIGH, i])
-            box[LOW, i] = low if low >= box[LOW, i] else np.nextafter(low, np.float32(np.inf))
-            box[HIGH, i] = high if high <= box[HIGH, i] else np.nextafter(high, np.float32(-np.inf))
+            box[LOW, i] = low if low >= box[LOW, i] else next_single(low, np.float32(np.inf))
+            box[HIGH, i] = high if high <= box[HIGH, i] else next_single(high, np.float32(-np.inf))
         if box[LOW, i] > box[HIGH, i]:
             return False
     return True
@@ -250,7 +251,7 @@ def _split(code: Code, work: Work, box: Reals, top: Reals, variable: int, at: fl
         for i in range(box.shape[1]):
             top[row, i] = box[row, i]
     lower, upper = (top, box) if work.values[variable] <= at else (box, top)
-    lower[HIGH, variable], upper[LOW, variable] = at, np.nextafter(at, np.inf)
+    lower[HIGH, variable], upper[LOW, variable] = at, next_double(at, np.inf)
     if variable >= code.inputs:
         lower[k.CUT, variable], upper[k.CUT, variable] = -1.0, 1.0
         lower[k.MULTIPLIER, variable] = upper[k.MULTIPLIER, variable] = 0.0

@@ -10,10 +10,10 @@ import math
 import numpy as np
 
 from interlock.gates.prover import kernel_layout as k
-from interlock.gates.prover.kernel_bound import narrow, shrink
-from interlock.gates.prover.kernel_jit import WIDTH, compiled, lanes, load, store, times_plus, total
-from interlock.gates.prover.kernel_layout import ABOVE, BELOW, CHANGE, HIGH, LOW, OFFSET, Code, Work
+from interlock.gates.prover.kernel_jit import compiled, lanes, load, store, times_plus, total
+from interlock.gates.prover.kernel_layout import ABOVE, BELOW, CHANGE, HIGH, LOW, OFFSET, WIDTH, Code, Work
 from interlock.gates.prover.kernel_relax import map_value
+from interlock.gates.prover.kernel_substitute import narrow, shrink
 from interlock.gates.prover.program import PAD, Reals
 
 _BLEND_RATE = 0.2

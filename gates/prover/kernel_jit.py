@@ -1,14 +1,12 @@
-"""How the kernel is compiled and cached, and `Lanes`: sixteen float64 numbers that are worked on at once.
+"""How the kernel is compiled, and `Lanes`: sixteen float64 numbers that are worked on at once.
 
-The kernel allocates nothing and holds no lock, so threads run it side by side. Floating point stays strict.
+The kernel allocates nothing and holds no lock, so threads run it side by side. It calls nothing but the C library's
+mathematics, so its machine code runs without numba. Floating point stays strict.
 """
 
-import hashlib
+import itertools
 import math
-import os
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -17,52 +15,50 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
 from interlock.gates.prover import curves
-
-WIDTH = 16
+from interlock.gates.prover.kernel_layout import WIDTH, Code, Work
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 
 
 def compiled(function: _Function) -> _Function:
     """Callable from compiled code only."""
-    return cast(_Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(_Function, numba.njit(**_OPTIONS)(function))
 
 
-def entry_point(function: _Function) -> _Function:
-    """Callable from Python, and kept on disk with all that it calls."""
-    folder = cache_folder()
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-    try:
-        return cast(_Function, numba.njit(nogil=True, cache=folder is not None, **_OPTIONS)(function))
-    finally:
-        numba.config.CACHE_DIR = before
+def entry_point(explore: Callable[..., int], code: Code, work: Work) -> tuple[str, str]:
+    """LLVM's text for a function that calls `explore`, and its name. It takes tuples like these as tables."""
+    read_code, read_work = _table_reader(numba.typeof(code)), _table_reader(numba.typeof(work))
+
+    def enter(code: Any, work: Any, effort: float, bar: float, at_root: int) -> int:
+        return explore(read_code(code), read_work(work), effort, bar, at_root != 0)
+
+    table = numba.types.CPointer(types.int64)
+    signature = types.int64(table, table, types.float64, types.float64, types.int64)
+    function = numba.njit(signature, **_OPTIONS)(enter)
+    return function.inspect_llvm(signature.args), function.overloads[signature.args].fndesc.mangled_name
 
 
-def cache_folder() -> Path | None:
-    """The first place that can be written, under a name that changes with the source.
+def _table_reader(kind: Any) -> Any:
+    """Makes a tuple from a table that holds each number, and each array's address, shape and strides."""
 
-    numba itself watches only the entry point's file, and would run stale code after a change to any other.
-    """
-    here = Path(__file__).parent
-    sources = sorted([*here.glob("kernel_*.py"), here / "curves.py", here / "program.py"])
-    name = "prover-" + hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-    chosen = [Path(os.environ[key].split(":")[0]) for key in ("NUMBA_CACHE_DIR", "CACHE_DIRECTORY") if os.getenv(key)]
-    home = Path(os.getenv("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "interlock"  # noqa: PTH111 (no raise)
-    shared = Path(tempfile.gettempdir()) / f"interlock-{os.getuid()}"
-    for base in (*chosen, here / "__pycache__", home, shared):
-        try:
-            base.mkdir(0o700 if base == shared else 0o755, parents=True, exist_ok=True)
-            # The cache is code: a folder that someone else made or can write is not used.
-            if base == shared and (base.lstat().st_uid != os.getuid() or base.lstat().st_mode & 0o077):
-                continue
-            (base / name).mkdir(exist_ok=True)
-            tempfile.TemporaryFile(dir=base / name).close()
-        except OSError:
-            continue
-        return base / name
-    return None
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        words = (builder.load(builder.gep(values[0], [ir.IntType(64)(place)])) for place in itertools.count())
+
+        def read(member: Any) -> Any:
+            if not isinstance(member, types.Array):
+                return context.cast(builder, next(words), types.int64, member)
+            array = context.make_array(member)(context, builder)
+            data = builder.inttoptr(next(words), array.data.type)
+            shape, strides = (list(itertools.islice(words, member.ndim)) for _ in range(2))
+            size = context.get_abi_sizeof(context.get_data_type(member.dtype))
+            context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None)
+            return array._getvalue()
+
+        return context.make_tuple(builder, kind, [read(member) for member in kind])
+
+    return intrinsic(lambda _, table: (kind(table), emit))
 
 
 class _LanesType(types.Type):
@@ -149,6 +145,9 @@ magnitude = _named("magnitude", lambda _, a: _emitter(_llvm("fabs"), (a,)))
 if_positive = _named("if_positive", lambda _, test, yes, no: _emitter(_choose, (test, yes, no)))
 total = _named("total", lambda _, a: _emitter(_sum_lanes, (a,), types.float64))
 
-overload(curves.erf, jit_options=_OPTIONS)(lambda x: lambda x: math.erf(x))
+next_single: Any = types.ExternalFunction("nextafterf", types.float32(types.float32, types.float32))
+next_double: Any = types.ExternalFunction("nextafter", types.float64(types.float64, types.float64))
+
+overload(curves.erf, jit_options={"_nrt": False})(lambda x: lambda x: math.erf(x))
 curve_value = compiled(curves.value)
 curve_slope = compiled(curves.slope)

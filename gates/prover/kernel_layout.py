@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from interlock.gates.prover import curves
 from interlock.gates.prover import program as p
 from interlock.gates.prover.intervals import Bounds
-from interlock.gates.prover.kernel_jit import WIDTH
 from interlock.gates.prover.program import Clause, Flags, Ids, Linear, Map, Node, Program, Reals, Unsupported
 
+# How many float64 numbers the kernel works on at once.
+WIDTH = 16
 # Columns of Code.steps. TERMS is -1 for Maps. A group's weights are [TERMS, STRIDE], padded with zeros.
 START, COUNT, TERMS, SOURCES, WEIGHTS, STRIDE = range(6)
 # Columns of Code.numbers for a Map's variable, and for a Linear's.

@@ -2,20 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from interlock.controller.runner import ModelError, open_session
-from interlock.gates.prover import forms, ops_layers, ops_math, ops_ml, ops_quantised, ops_shape  # noqa: F401
+from interlock.gates.prover import (  # noqa: F401 (each ops module fills OPERATORS)
+    forms,
+    ops_decisions,
+    ops_math,
+    ops_ml,
+    ops_norms,
+    ops_products,
+    ops_quantised,
+    ops_recurrent,
+    ops_reductions,
+    ops_shape,
+)
 from interlock.gates.prover.builder import Builder, Symbolic, Tensor, rearranged
 from interlock.gates.prover.operators import MOVERS, OPERATORS, Call, Graph
 from interlock.gates.prover.program import Ids, Program, Unsupported
 
 _ONNX_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _TAKE_BYTES = ("Cast", "Clip", "DequantizeLinear", "MatMulInteger", "MaxPool", "QLinearMatMul", "QuantizeLinear")
+_READ_AT_ONCE = ("Constant", "Identity", "Shape")
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomUniform")
 
 
@@ -25,7 +35,7 @@ class Lowered:
 
     program: Program
     outputs: Mapping[str, Ids]
-    computed: Mapping[str, Symbolic]
+    computed: Mapping[str, Tensor]
 
 
 def input_shapes(model: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
@@ -46,37 +56,34 @@ def lower(
     sizes = [int(np.prod(shape)) for shape in inputs.values()]
     builder = Builder(sum(sizes), machine)
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
-    graph = Graph(builder, forms.opset(model))
+    graph = Graph(builder, model, forms.opset(model))
     for (name, shape), stop, size in zip(inputs.items(), np.cumsum(sizes), sizes, strict=True):
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(types[name]))
         graph.values[name] = Symbolic(np.arange(stop - size, stop).reshape(shape), dtype)
-    _lower_graph(model, model.graph, graph, outputs)
+    _lower_graph(model.graph, graph, outputs)
     variables = {name: builder.symbolic(graph.values[name]).ids.ravel() for name in outputs}
-    computed = {n: t for n, t in graph.values.items() if n in graph.producers and isinstance(t, Symbolic)}
+    computed = {name: tensor for name, tensor in graph.values.items() if name in graph.producers}
     return Lowered(builder.program().only(np.concatenate(list(variables.values()))), variables, computed)
 
 
-def _lower_graph(model: onnx.ModelProto, source: onnx.GraphProto, graph: Graph, outputs: Sequence[str]) -> None:
+def _lower_graph(source: onnx.GraphProto, graph: Graph, outputs: Sequence[str]) -> None:
     forms.refuse_names_defined_twice(source, graph.values)
     graph.values.update({tensor.name: numpy_helper.to_array(tensor) for tensor in source.initializer})
-    for node in source.node:
-        graph.producers.update(dict.fromkeys(node.output, node))
-        for name in node.input:
-            graph.consumers.setdefault(name, []).append(node)
+    graph.producers.update({name: node for node in source.node for name in node.output})
     for node in _feeding(source, outputs):
         label = graph.builder.label = f"{node.op_type} {node.name!r}" if node.name else node.op_type
         try:
             with np.errstate(all="ignore"):
-                results = _lower_node(model, node, graph)
+                results = _lower_node(node, graph)
         except Unsupported as error:
             raise Unsupported(f"{label}: {error}") from None
-        except (ValueError, IndexError, KeyError) as error:
+        except (ValueError, LookupError, ZeroDivisionError) as error:
             raise Unsupported(f"{label}: this form of it cannot be read ({error})") from error
         graph.values.update(zip(node.output, results, strict=False))
     if missing := [name for name in outputs if name not in graph.values]:
         raise Unsupported(f"the output {missing[0]!r} has no model in the prover")
     if graph.builder.machine:
-        forms.refuse_wrong_shapes(source, graph.values, branch=source is not model.graph)
+        forms.refuse_wrong_shapes(source, graph.values, branch=source is not graph.model.graph)
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:
@@ -100,36 +107,52 @@ def _feeding(source: onnx.GraphProto, outputs: Sequence[str]) -> list[onnx.NodeP
     return order
 
 
-def _lower_node(model: onnx.ModelProto, node: onnx.NodeProto, graph: Graph) -> Sequence[Tensor]:
+def _lower_node(node: onnx.NodeProto, graph: Graph) -> Sequence[Tensor]:
     if missing := [name for name in node.input if name and name not in graph.values]:
         raise Unsupported(f"its input {missing[0]!r} has no model in the prover")
-    call = Call(graph, node)
+    call, op = Call(_with_halves_rounded(graph, node), node), node.op_type
     known = node.domain in _ONNX_DOMAINS
-    if known and node.op_type == "If":
-        return _if(model, call)
+    if known and op == "If":
+        return _if(call)
     forms.refuse_odd_flags(node)
     varies = any(isinstance(tensor, Symbolic) for tensor in call.inputs)
     # The runtime may keep the result of half-precision arithmetic unrounded, on constants too.
-    if graph.builder.machine and node.op_type not in (*_TAKE_BYTES, "CastLike"):
+    if graph.builder.machine and op not in (*_TAKE_BYTES, *MOVERS, "CastLike"):
         varies = varies or any(tensor.dtype == np.float16 for tensor in call.inputs)
-    may_be_random = node.op_type.startswith(_RANDOM) or any(attribute.HasField("g") for attribute in node.attribute)
-    if known and not varies and node.op_type not in MOVERS and not may_be_random:
-        return _fold(model, call)
-    if not known or node.op_type not in OPERATORS:
+    may_be_random = op.startswith(_RANDOM) or any(attribute.HasField("g") for attribute in node.attribute)
+    if known and not varies and op not in _READ_AT_ONCE and not may_be_random:
+        results = graph.run(node, {name: call.constant(index) for index, name in enumerate(node.input) if name})
+        if graph.builder.machine and op not in MOVERS and any(result.dtype == np.float16 for result in results):
+            forms.refuse_unfolded_halves(graph.model)
+        return results
+    if not known or op not in OPERATORS:
         raise Unsupported("the prover has no model of this operator")
     wraps = any(t.dtype.kind == "u" or (t.dtype.kind == "i" and t.dtype.itemsize < 4) for t in call.inputs)
-    if wraps and node.op_type not in MOVERS and node.op_type not in _TAKE_BYTES:
+    if wraps and op not in MOVERS and op not in _TAKE_BYTES:
         raise Unsupported("arithmetic on short or unsigned integers")
-    result = OPERATORS[node.op_type](call)
+    result = OPERATORS[op](call)
+    if op not in MOVERS:
+        forms.refuse_unread_attributes(node, call.asked)
     return result if isinstance(result, list) else [result]
 
 
-def _if(model: onnx.ModelProto, call: Call) -> Sequence[Tensor]:
+def _with_halves_rounded(graph: Graph, node: onnx.NodeProto) -> Graph:
+    """The runtime may hand a float16 tensor to one reader rounded, and to the next as the float32 that it computed."""
+    tensors = {name: graph.values[name] for name in node.input if name and graph.builder.machine}
+    halves = {name: t for name, t in tensors.items() if isinstance(t, Symbolic) and t.dtype == np.float16}
+    if not halves:
+        return graph
+    rounded = {name: graph.builder.rounded(tensor) for name, tensor in halves.items()}
+    # Patterns rest on two nodes reading one value, so they are off here.
+    return replace(graph, values=graph.values | rounded, producers={})
+
+
+def _if(call: Call) -> Sequence[Tensor]:
     def results(side: str) -> list[Tensor]:
         branch, graph = call.attribute(side), call.graph
         names = [value.name for value in branch.output]
         scope = replace(graph, values=dict(graph.values), producers=dict(graph.producers))
-        _lower_graph(model, branch, scope, names)
+        _lower_graph(branch, scope, names)
         return [scope.values[name] for name in names]
 
     label, condition = call.builder.label, rearranged(call[0], lambda a: a.reshape(()))
@@ -140,24 +163,3 @@ def _if(model: onnx.ModelProto, call: Call) -> Sequence[Tensor]:
         raise Unsupported("its branches give different shapes")
     call.builder.label = label
     return [call.builder.select(condition, a, b) for a, b in pairs]
-
-
-def _fold(model: onnx.ModelProto, call: Call) -> list[Tensor]:
-    """Constants are computed by the runtime itself, as they are when it loads the file."""
-    node, values = call.node, call.graph.values
-    constants: dict[str, Any] = {name: values[name] for name in node.input if name}
-    graph = helper.make_graph(
-        [node],
-        "constant",
-        [],
-        [helper.make_empty_tensor_value_info(name) for name in node.output if name],
-        [numpy_helper.from_array(array, name) for name, array in constants.items()],
-    )
-    single = helper.make_model(graph, opset_imports=model.opset_import, ir_version=max(model.ir_version, 4))
-    try:
-        results = open_session(single.SerializeToString()).run(None, {})
-    except (ModelError, RuntimeError) as error:
-        raise Unsupported(f"its constant value cannot be computed ({error})") from error
-    if not all(isinstance(result, np.ndarray) for result in results):
-        raise Unsupported("its value is not a tensor")
-    return list(results)

@@ -1,6 +1,6 @@
 """The table of ONNX operators that the prover models, and what each is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,23 +9,9 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from interlock.controller.runner import open_session
 from interlock.gates.prover.builder import Builder, Symbolic, Tensor
 from interlock.gates.prover.program import Unsupported
-
-_PASSING = (
-    "Cast",
-    "CastLike",
-    "Dropout",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
-_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
 @dataclass
@@ -33,18 +19,35 @@ class Graph:
     """The state of a lowering, by tensor name."""
 
     builder: Builder
+    model: onnx.ModelProto
     opset: int
     values: dict[str, Tensor] = field(default_factory=dict)
     producers: dict[str, onnx.NodeProto] = field(default_factory=dict)
-    consumers: dict[str, list[onnx.NodeProto]] = field(default_factory=dict)
+
+    def run(self, node: onnx.NodeProto, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        """What the runtime makes of these inputs at one node."""
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        stored = [numpy_helper.from_array(array, name) for name, array in inputs.items()]
+        alone = helper.make_graph([node], "alone", [], outputs, stored)
+        single = helper.make_model(
+            alone, opset_imports=self.model.opset_import, ir_version=max(self.model.ir_version, 4)
+        )
+        try:
+            results = open_session(single.SerializeToString()).run(None, {})
+        except Exception as error:  # The runtime's errors share no base class.
+            raise Unsupported(f"ONNX Runtime cannot run it by itself ({error})") from error
+        if not all(isinstance(result, np.ndarray) for result in results):
+            raise Unsupported("its value is not a tensor")
+        return list(results)
 
 
 class Call:
-    """One node, with its inputs' values."""
+    """One node, with its inputs' values. `asked` holds the attributes that its model has looked at."""
 
     def __init__(self, graph: Graph, node: onnx.NodeProto) -> None:
         self.graph, self.node, self.builder, self.op = graph, node, graph.builder, node.op_type
         self.inputs = [graph.values[name] for name in node.input if name]
+        self.asked: set[str] = set()
 
     def has(self, index: int) -> bool:
         return index < len(self.node.input) and bool(self.node.input[index])
@@ -63,6 +66,7 @@ class Call:
         return tensor
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        self.asked.add(name)
         for attribute in self.node.attribute:
             if attribute.name == name:
                 value = helper.get_attribute_value(attribute)
@@ -81,26 +85,10 @@ class Call:
         node = self.graph.producers.get(self.node.input[index])
         return Call(self.graph, node) if node is not None and node.op_type in ops else None
 
-    def origin(self, index: int, *ops: str) -> "Call | None":
-        """As `source`, but past any nodes that the optimiser may remove or move before it looks for a pattern."""
-        node = self.graph.producers.get(self.node.input[index])
-        if node is None:
-            return None
-        call = Call(self.graph, node)
-        if call.op in ops:
-            return call
-        if call.op in _PASSING:
-            return call.origin(0, *ops)
-        if call.op in _NEUTRAL:
-            for side in (0, 1):
-                if same(call[1 - side], np.array(_NEUTRAL[call.op])):
-                    return call.origin(side, *ops)
-        return None
-
 
 Operator = Callable[[Call], Tensor | list[Tensor]]
 OPERATORS: dict[str, Operator] = {}
-# These take constants too. Any other node of constants is left to the runtime.
+# These compute nothing, so they take tensors of any type.
 MOVERS: set[str] = set()
 
 

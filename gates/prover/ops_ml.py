@@ -7,9 +7,10 @@ from numpy.typing import NDArray
 
 from interlock.gates.prover import curves
 from interlock.gates.prover import program as p
-from interlock.gates.prover.builder import Builder, Symbolic, Tensor
+from interlock.gates.prover.builder import Symbolic, Tensor
 from interlock.gates.prover.operators import Call, operator
-from interlock.gates.prover.ops_layers import matmul, softmax, unit_vector
+from interlock.gates.prover.ops_norms import softmax
+from interlock.gates.prover.ops_products import matmul
 from interlock.gates.prover.program import Ids, Unsupported
 
 _FLOAT = np.dtype(np.float32)
@@ -36,10 +37,12 @@ def _transformed(call: Call, scores: Symbolic) -> Symbolic:
     raise Unsupported(f"the post_transform {call.attribute('post_transform')}")
 
 
-def _anything_like(b: Builder, values: Ids, count: int) -> Symbolic:
-    """`count` numbers a row, known only to be no larger than one plus the size of the row's `values`."""
-    size = b.affine(b.total(b.leaky(Symbolic(values, _FLOAT), -1.0)), 1.0, 1.0)
-    return b.noise(Symbolic(size.ids[:, None].repeat(count, axis=1), _FLOAT), 2.0)
+def _two_classes(call: Call, scores: Symbolic) -> Symbolic:
+    """The runtime derives two scores from one in several ways. Each gives finite scores of about the same size."""
+    b = call.builder
+    _transformed(call, scores)  # Refuses those that may not.
+    size = b.affine(b.total(b.leaky(scores, -1.0)), 1.0, 1.0)
+    return b.noise(Symbolic(size.ids[:, None].repeat(2, axis=1), _FLOAT), 2.0)
 
 
 def _label(call: Call, rows: int) -> Tensor:
@@ -69,7 +72,10 @@ def _normalizer(call: Call) -> Tensor:
         speck = b.greater(np.array(2.0**-99), Symbolic(size.ids[:, None], _FLOAT))
         unit = b.symbolic(b.select(speck, b.noise(b.symbolic(np.ones(x.shape, _FLOAT)), cap), share))
     else:
-        unit = unit_vector(b, x, 2)
+        # The kernel takes the root last, and so loses what underflows or overflows in a square.
+        squares = b.curve(curves.SQUARE, x)
+        size = b.curve(curves.SQRT, b.divide(squares, Symbolic(b.total(squares).ids[:, None], _FLOAT)))
+        unit = b.symbolic(b.select(b.greater(np.array(0.0), x), b.affine(size, -1.0, 0.0), size))
     return Symbolic(unit.ids.reshape(call.x.shape), _FLOAT)
 
 
@@ -91,11 +97,29 @@ def _linear_model(call: Call) -> Tensor | list[Tensor]:
         raise Unsupported("coefficients, intercepts and targets whose numbers do not agree")
     scores = b.add(matmul(b, x, weights), intercepts)
     if call.op == "LinearRegressor":
-        if call.attribute("post_transform", "NONE") != "NONE":
-            raise Unsupported("a regressor with a post_transform")
         return scores
-    scores = _anything_like(b, scores.ids, 2) if weights.shape[1] == 1 else _transformed(call, scores)
-    return [_label(call, x.shape[0]), scores]
+    return [_label(call, x.shape[0]), _two_classes(call, scores) if targets == 1 else _transformed(call, scores)]
+
+
+@operator("SVMRegressor")
+def _support_vectors(call: Call) -> Tensor:
+    b, x, count = call.builder, _rows(call), call.attribute("n_supports", 0)
+    kind, vectors = call.attribute("kernel_type", "LINEAR"), _numbers(call, "support_vectors")
+    gamma, shift, degree = _numbers(call, "kernel_params", (0, 0, 0))
+    if count > 0:
+        vectors = vectors.reshape(count, x.shape[1])
+        if kind == "RBF":
+            squares = b.curve(curves.SQUARE, b.add(Symbolic(x.ids[:, None], _FLOAT), vectors, -1.0))
+            x = b.curve(curves.EXP, b.total(squares, -gamma))
+        elif kind == "LINEAR":
+            x = matmul(b, x, vectors.T)
+        elif kind == "SIGMOID" or (kind == "POLY" and degree in range(1, 65)):
+            x = b.add(matmul(b, x, gamma * vectors.T), np.array(shift))
+            x = b.power(x, int(degree)) if kind == "POLY" else b.curve(curves.TANH, x)
+        else:
+            raise Unsupported(f"the kernel {kind} of degree {degree:g}")
+    weights = _numbers(call, "coefficients").reshape(x.shape[1], 1)
+    return b.add(matmul(b, x, weights), _numbers(call, "rho").reshape(1))
 
 
 @operator("TreeEnsembleRegressor", "TreeEnsembleClassifier")
@@ -133,14 +157,8 @@ def _forest(call: Call) -> Tensor | list[Tensor]:
             raise Unsupported("a base value for a target that a row's leaves may all leave out")
     scores = b.add(b.total(trees, 1 / trees.shape[-1] if aggregate == "AVERAGE" else 1.0), base)
     if regressor:
-        if call.attribute("post_transform", "NONE") != "NONE":
-            raise Unsupported("a regressor with a post_transform")
         return scores
-    if width == 2:
-        # The runtime derives two scores from one in several ways. Each gives finite scores of about this size.
-        _transformed(call, scores)
-        return [_label(call, x.shape[0]), _anything_like(b, scores.ids, 2)]
-    return [_label(call, x.shape[0]), _transformed(call, scores)]
+    return [_label(call, x.shape[0]), _two_classes(call, scores) if width == 2 else _transformed(call, scores)]
 
 
 def _trees(call: Call, row: Ids, place: dict[tuple[int, int], int], leaves: NDArray[np.float64]) -> Ids:

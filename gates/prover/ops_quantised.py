@@ -7,8 +7,8 @@ from onnx import helper
 
 from interlock.gates.prover import program as p
 from interlock.gates.prover.builder import Builder, Symbolic, Tensor, rearranged
-from interlock.gates.prover.operators import Call, operator, same
-from interlock.gates.prover.ops_layers import matmul
+from interlock.gates.prover.operators import Call, operator
+from interlock.gates.prover.ops_products import matmul
 from interlock.gates.prover.program import Unsupported
 
 _FLOAT = np.dtype(np.float32)
@@ -19,11 +19,9 @@ def _along_axis(call: Call, index: int) -> Tensor:
     if call.attribute("block_size", 0):
         raise Unsupported("quantisation in blocks")
     tensor = call[index] if call.has(index) else np.array(0)
-    if index == 1 and call.builder.machine and not isinstance(tensor, Symbolic) and (tensor < 0).any():
-        raise Unsupported("a negative scale, which the runtime's optimiser takes for a positive one")
-    shape = [1] * len(call[0].shape)
+    shape, axis = [1] * len(call[0].shape), call.attribute("axis", 1)
     if np.prod(tensor.shape) > 1:
-        shape[call.attribute("axis", 1)] = -1
+        shape[axis] = -1
     return rearranged(tensor, lambda a: a.reshape(shape))
 
 
@@ -35,7 +33,7 @@ def _quantised(b: Builder, scaled: Symbolic, zero: Tensor, dtype: np.dtype[Any],
 
 
 def _reach(b: Builder) -> float:
-    """Fused kernels, which use tables and fixed point, may land on either neighbouring level."""
+    """Kernels that multiply by a reciprocal, or use fixed point, may land on either neighbouring level."""
     return 1.0 if b.machine else 0.5
 
 
@@ -43,12 +41,7 @@ def _reach(b: Builder) -> float:
 def _quantise(call: Call) -> Tensor:
     b, named = call.builder, call.attribute("output_dtype", 0)
     dtype = call[2].dtype if call.has(2) else np.dtype(helper.tensor_dtype_to_np_dtype(named) if named else np.uint8)
-    earlier = call.origin(0, "DequantizeLinear")
-    if b.machine and earlier and not all(same(_along_axis(earlier, i), _along_axis(call, i)) for i in (1, 2)):
-        raise Unsupported("quantising twice in a row, which the runtime merges into one step with a new scale")
-    # The fused softmax has a coarse table of its own, so only its saturation is relied on.
-    reach = 2.0**17 if b.machine and call.origin(0, "Softmax") else _reach(b)
-    return _quantised(b, b.divide(call.x, _along_axis(call, 1)), _along_axis(call, 2), dtype, reach)
+    return _quantised(b, b.divide(call.x, _along_axis(call, 1)), _along_axis(call, 2), dtype, _reach(b))
 
 
 def _offset(b: Builder, levels: Tensor, zero: Tensor) -> Tensor:
@@ -62,8 +55,8 @@ def _offset(b: Builder, levels: Tensor, zero: Tensor) -> Tensor:
 @operator("DequantizeLinear")
 def _dequantise(call: Call) -> Tensor:
     b = call.builder
-    offset = b.symbolic(_offset(b, call[0], _along_axis(call, 2)))
-    return b.multiply(Symbolic(offset.ids, call[1].dtype), _along_axis(call, 1))
+    offset = Symbolic(b.symbolic(_offset(b, call[0], _along_axis(call, 2))).ids, call[1].dtype)
+    return b.multiply(b.rounded(offset) if call[0].dtype == np.int32 else offset, _along_axis(call, 1))
 
 
 @operator("DynamicQuantizeLinear")
@@ -79,23 +72,28 @@ def _quantise_dynamically(call: Call) -> list[Tensor]:
     return [_quantised(b, b.divide(x, divisor), point, byte, 512.0), scale, point]
 
 
-@operator("MatMulInteger")
-def _integer_product(call: Call) -> Tensor:
-    b, none = call.builder, np.array(0)
-    left = _offset(b, call[0], call[2] if call.has(2) else none)
-    if call.has(2) and np.prod(call[2].shape) > 1:
-        raise Unsupported("a zero point for each row")
-    right = _offset(b, call[1], call[3] if call.has(3) else none)
-    if left.shape[-1] * 255**2 >= 2**31:
+def _integer_product(call: Call, left: int, left_zero: int, right: int, right_zero: int) -> Symbolic:
+    """The arguments are places among the inputs."""
+    b = call.builder
+    if b.machine and call[left].dtype == np.uint8 and call[right].dtype == np.int8:
+        raise Unsupported("unsigned bytes times signed ones that are not stored, which saturate on some processors")
+    if call[left].shape[-1] * 255**2 >= 2**31:
         raise Unsupported("a sum that may overflow 32 bits")
-    return Symbolic(matmul(b, left, right).ids, np.dtype(np.int32))
+    zeros = [call[place] if call.has(place) else np.array(0) for place in (left_zero, right_zero)]
+    if np.prod(zeros[0].shape) > 1:
+        raise Unsupported("a zero point for each row")
+    return matmul(b, _offset(b, call[left], zeros[0]), _offset(b, call[right], zeros[1]))
+
+
+@operator("MatMulInteger")
+def _plain_product(call: Call) -> Tensor:
+    return Symbolic(_integer_product(call, 0, 2, 1, 3).ids, np.dtype(np.int32))
 
 
 @operator("QLinearMatMul")
 def _quantised_product(call: Call) -> Tensor:
     b = call.builder
-    if any(call.constant(index).size > 1 for index in (1, 2, 6, 7)):
+    if any(call.constant(index).size > 1 for index in (1, 6, 7)):
         raise Unsupported("a scale for each row")
-    product = matmul(b, _offset(b, call[0], call[2]), _offset(b, call[3], call[5]))
     scale = call.constant(1).astype(np.float64) * call.constant(4) / call.constant(6)
-    return _quantised(b, b.affine(product, scale, 0.0, 4), call[7], call[7].dtype, _reach(b))
+    return _quantised(b, b.affine(_integer_product(call, 0, 2, 3, 5), scale, 0.0, 4), call[7], call[7].dtype, _reach(b))

@@ -1,13 +1,19 @@
-"""Operators that move elements about and compute nothing."""
-
-from typing import Any
+"""Operators that move elements about and compute nothing. The runtime moves the variables' numbers itself."""
 
 import numpy as np
-from numpy.typing import NDArray
+import onnx
 
-from interlock.gates.prover.builder import Tensor, rearranged
+from interlock.gates.prover.builder import Symbolic, Tensor, rearranged
 from interlock.gates.prover.operators import Call, operator
 from interlock.gates.prover.program import Unsupported
+
+# Which inputs hold the elements. The others say where these go, and must be constants.
+_ELEMENTS = {
+    **dict.fromkeys(("ArrayFeatureExtractor", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"), slice(1)),
+    **dict.fromkeys(("Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze"), slice(1)),
+    **dict.fromkeys(("Pad", "ScatterElements", "ScatterND"), slice(0, 3, 2)),
+    "Concat": slice(None),
+}
 
 
 @operator("Constant", moves=True)
@@ -37,142 +43,49 @@ def _size(call: Call) -> Tensor:
     return np.array(np.prod(call[0].shape), dtype=np.int64)
 
 
-@operator("Reshape", moves=True)
-def _reshape(call: Call) -> Tensor:
-    copy_zeros = not call.attribute("allowzero", 0)
-    sizes = call.integers("shape", 1) or []
-    shape = [call[0].shape[axis] if size == 0 and copy_zeros else size for axis, size in enumerate(sizes)]
-    return rearranged(call[0], lambda a: a.reshape(shape))
+@operator(*_ELEMENTS, moves=True)
+def _move(call: Call) -> Tensor | list[Tensor]:
+    if call.op == "Gather" and isinstance(call[1], Symbolic):
+        return _look_up(call, call[1])
+    if call.attribute("reduction", "none") != "none":
+        raise Unsupported("a scatter that reduces")
+    b, places = call.builder, [place for place in range(len(call.node.input)) if call.has(place)]
+    elements = range(len(call.node.input))[_ELEMENTS[call.op]]
+    # Float32 holds every variable's number. They count from one here, because Pad and Trilu fill with zero.
+    inputs = {
+        str(place): np.asarray(b.symbolic(call[place]).ids + 1, np.float32)
+        if place in elements
+        else call.constant(place)
+        for place in places
+    }
+    node = onnx.NodeProto(op_type=call.op, domain=call.node.domain)
+    node.input.extend(str(place) if place in places else "" for place in range(len(call.node.input)))
+    node.output.extend(f"out {place}" for place in range(len(call.node.output)))
+    node.attribute.extend(attribute for attribute in call.node.attribute if attribute.name != "value")
+    moved = [ids.astype(np.int64) - 1 for ids in call.graph.run(node, inputs)]
+    if call.op in ("Pad", "Trilu"):
+        fill = b.symbolic(np.array(call.attribute("value", 0.0)).astype(call[0].dtype))
+        moved = [np.where(moved[0] < 0, fill.ids, moved[0])]
+    if any((ids < 0).any() for ids in moved):
+        raise Unsupported("the runtime fills part of its result with nothing that it was given")
+    return [Symbolic(np.asarray(ids), call[0].dtype) for ids in moved]
 
 
-@operator("Flatten", moves=True)
-def _flatten(call: Call) -> Tensor:
-    return rearranged(call[0], lambda a: a.reshape(int(np.prod(a.shape[: call.attribute("axis", 1)])), -1))
-
-
-@operator("Squeeze", moves=True)
-def _squeeze(call: Call) -> Tensor:
-    axes = call.integers("axes", 1)
-    return rearranged(call[0], lambda a: a.squeeze(tuple(axes) if axes else None))
-
-
-@operator("Unsqueeze", moves=True)
-def _unsqueeze(call: Call) -> Tensor:
-    return rearranged(call[0], lambda a: np.expand_dims(a, tuple(call.integers("axes", 1) or ())))
-
-
-@operator("Transpose", moves=True)
-def _transpose(call: Call) -> Tensor:
-    return rearranged(call[0], lambda a: a.transpose(call.attribute("perm")))
-
-
-@operator("Expand", moves=True)
-def _expand(call: Call) -> Tensor:
-    return rearranged(call[0], lambda a: np.broadcast_to(a, np.broadcast_shapes(a.shape, tuple(call.constant(1)))))
-
-
-@operator("Tile", moves=True)
-def _tile(call: Call) -> Tensor:
-    return rearranged(call[0], lambda a: np.tile(a, call.constant(1)))
-
-
-@operator("Concat", moves=True)
-def _concat(call: Call) -> Tensor:
-    return call.builder.joined(call.inputs, lambda parts: np.concatenate(parts, axis=call.attribute("axis", 1)))
-
-
-@operator("Split", moves=True)
-def _split(call: Call) -> list[Tensor]:
-    axis, parts = call.attribute("axis", 0), len(call.node.output)
+def _look_up(call: Call, indices: Symbolic) -> Tensor:
+    """In a table, such as the actions that an ArgMax picks from."""
+    rank = len(call[0].shape)
+    axis = call.attribute("axis", 0) % rank
     length = call[0].shape[axis]
-    stops = np.minimum(np.cumsum(call.integers("split", 1) or [-(-length // parts)] * parts), length)
-    return [_taken(call[0], np.arange(start, stop), axis) for start, stop in zip([0, *stops], stops, strict=False)]
-
-
-@operator("Slice", moves=True)
-def _slice(call: Call) -> Tensor:
-    starts, ends = call.integers("starts", 1) or [], call.integers("ends", 2) or []
-    axes, steps = call.integers("axes", 3) or range(len(starts)), call.integers("steps", 4) or [1] * len(starts)
-    index = [slice(None)] * len(call[0].shape)
-    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        if step < 0 and end in (2**31 - 1, 2**63 - 1):
-            end = -(2**62)  # The runtime reads the largest integer as "to the far end", in either direction.
-        index[axis] = slice(max(start, -call[0].shape[axis]), end, step)
-    return rearranged(call[0], lambda a: a[tuple(index)])
-
-
-@operator("Gather", moves=True)
-def _gather(call: Call) -> Tensor:
-    indices, axis = call[1], call.attribute("axis", 0)
-    if isinstance(indices, np.ndarray):
-        return _taken(call[0], indices, axis)
-    # A lookup table, such as the actions that an ArgMax picks from.
-    length, rank = call[0].shape[axis], len(call[0].shape)
-    axis %= rank
-    spread = rearranged(indices, lambda a: a.reshape((1,) * axis + a.shape + (1,) * (rank - axis - 1)))
     if (choice := call.source(1, "ArgMax", "ArgMin")) is None:
         raise Unsupported("an index that is computed, other than by ArgMax or ArgMin")
     if choice[0].shape[choice.attribute("axis", 0)] > length:
         raise Unsupported(f"its index can pass the end of its {length} entries")
-    result = _taken(call[0], np.zeros(indices.shape, dtype=np.int64), axis)
-    for entry in range(1, length):
-        reached = call.builder.greater(spread, np.array(entry - 0.5))
-        result = call.builder.select(reached, _taken(call[0], np.full(indices.shape, entry), axis), result)
+
+    def entry(index: int) -> Tensor:
+        return rearranged(call[0], lambda a: np.take(a, np.full(indices.shape, index), axis))
+
+    spread = rearranged(indices, lambda a: a.reshape((1,) * axis + a.shape + (1,) * (rank - axis - 1)))
+    result = entry(0)
+    for index in range(1, length):
+        result = call.builder.select(call.builder.greater(spread, np.array(index - 0.5)), entry(index), result)
     return result
-
-
-@operator("GatherElements", moves=True)
-def _gather_elements(call: Call) -> Tensor:
-    indices = call.constant(1)
-    index = list(np.indices(indices.shape))
-    index[call.attribute("axis", 0)] = indices
-    return rearranged(call[0], lambda a: a[tuple(index)])
-
-
-@operator("GatherND", moves=True)
-def _gather_nd(call: Call) -> Tensor:
-    if call.attribute("batch_dims", 0):
-        raise Unsupported("batch_dims")
-    return rearranged(call[0], lambda a: a[tuple(np.moveaxis(call.constant(1), -1, 0))])
-
-
-@operator("ArrayFeatureExtractor", moves=True)
-def _features(call: Call) -> Tensor:
-    return rearranged(call[0], lambda a: np.atleast_2d(a[..., call.constant(1).ravel()]))
-
-
-@operator("ScatterND", "ScatterElements", moves=True)
-def _scatter(call: Call) -> Tensor:
-    if call.attribute("reduction", "none") != "none":
-        raise Unsupported("a scatter that reduces")
-    indices = call.constant(1)
-    if call.op == "ScatterND":
-        index = list(np.moveaxis(indices, -1, 0))
-    else:
-        index = list(np.indices(indices.shape))
-        index[call.attribute("axis", 0)] = indices
-
-    def scatter(parts: list[NDArray[Any]]) -> NDArray[Any]:
-        places = np.arange(parts[0].size).reshape(parts[0].shape)[tuple(index)]
-        if len(np.unique(places)) < places.size:
-            raise Unsupported("a scatter that writes one place twice")
-        result = parts[0].copy()
-        result[tuple(index)] = parts[1]
-        return result
-
-    return call.builder.joined([call[0], call[2]], scatter)
-
-
-@operator("Pad", moves=True)
-def _pad(call: Call) -> Tensor:
-    rank, pads, mode = len(call[0].shape), call.integers("pads", 1) or [], call.attribute("mode", "constant")
-    widths = np.zeros((rank, 2), dtype=np.int64)
-    widths[call.integers("axes", 3) or list(range(rank))] = np.reshape(pads, (2, -1)).T
-    if mode != "constant":
-        return rearranged(call[0], lambda a: np.pad(a, widths, mode))
-    fill = call.constant(2, call.attribute("value", 0.0)).astype(call[0].dtype).reshape(())
-    return call.builder.joined([call[0], fill], lambda parts: np.pad(parts[0], widths, constant_values=parts[1]))
-
-
-def _taken(tensor: Tensor, indices: NDArray[Any], axis: int) -> Tensor:
-    return rearranged(tensor, lambda a: np.take(a, indices, axis))

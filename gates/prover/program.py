@@ -53,7 +53,8 @@ class Precision:
 
 HALF = Precision(np.float16, 2.0**-11, 2.0**-14, 65504.0)
 SINGLE = Precision(np.float32, 2.0**-24, 2.0**-126, float(np.finfo(np.float32).max))
-DOUBLE = Precision(np.float64, 2.0**-53, 2.0**-1000, 1e300)
+# The constants inside the runtime's float64 kernels are often float32, so these count as no finer.
+DOUBLE = Precision(np.float64, SINGLE.unit, 2.0**-1000, 1e300)
 EXACT = Precision(np.float64, 0.0, 0.0, 1e300)
 # Exact until it may wrap, and then unknown.
 INTEGER = Precision(np.float64, 0.0, 0.0, 2.0**31 - 1)
@@ -89,12 +90,12 @@ class Linear:
 
     @property
     def underflow(self) -> float:
-        """Times one plus the sources' total size, this bounds what underflow loses, in folded weights too."""
+        """Times one plus the sources' total size, this bounds what underflow loses, in scaled weights too."""
         return self.precision.tiny * (self.sources.shape[1] + 1) * (1 + self.drift) if self.roundings else 0.0
 
     @property
     def top(self) -> float:
-        """The runtime moves scale factors across matrix products, so their terms must stay well short of overflow."""
+        """A kernel may scale a sum only at its end, so its terms must stay well short of overflow."""
         return min(self.precision.top, 2.0**100) if self.roundings > 1 else self.precision.top
 
     @cached_property

@@ -14,7 +14,7 @@ from onnx import helper
 from interlock.artifacts import probes
 from interlock.controller.signature import Floats
 from interlock.gates.prover import attack, clamps
-from interlock.gates.prover.exposed import Exposed
+from interlock.gates.prover.exposed import Exposed, compare_nodes_alone
 from interlock.gates.prover.intervals import hazards, propagate
 from interlock.gates.prover.lowering import Lowered, lower
 from interlock.gates.prover.program import Atom, Clause, Ids, Map, Reals, Unsupported
@@ -121,6 +121,7 @@ class _Proof:
                 raise Unsupported(
                     "a check of its own: ONNX Runtime's outputs are not what the graph's operators define"
                 )
+        compare_nodes_alone(self._model, self._lowered, self._feed(point))
 
     def _feed(self, point: Reals) -> dict[str, Floats]:
         binding = self._witness.model.binding
@@ -183,7 +184,8 @@ class _Proof:
         if not claims:
             return seconds
         progress("loading the prover, which is compiled on its first run")
-        from interlock.gates.prover.search import Search, load_kernel
+        from interlock.gates.prover.kernel_cache import load_kernel
+        from interlock.gates.prover.search import Search
 
         load_kernel()
         deadline, witness = time.monotonic() + seconds, self._witness

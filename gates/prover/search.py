@@ -7,7 +7,6 @@ the faster, so a tree of each kind is grown, and the first to finish decides.
 Effort is counted in arithmetic and not in seconds, so with one thread a search always takes the same course.
 """
 
-import functools
 import heapq
 import itertools
 import math
@@ -21,8 +20,8 @@ import numpy as np
 
 from interlock.gates.prover import attack
 from interlock.gates.prover import kernel_layout as k
-from interlock.gates.prover.intervals import Bounds, propagate
-from interlock.gates.prover.kernel_branch import explore
+from interlock.gates.prover.intervals import Bounds
+from interlock.gates.prover.kernel_cache import explore
 from interlock.gates.prover.program import KINK, MAXIMUM, MINIMUM, Clause, Ids, Linear, Program, Reals
 
 # A step is this many of the kernel's units of effort, each of which is about one vector operation.
@@ -59,14 +58,6 @@ def _trees(layout: k.Layout) -> list[_Tree]:
         other = code._replace(few_inputs=not code.few_inputs)
         trees.append(_Tree(other, _SECOND_SHARE, [(0.0, 0, layout.root)], steps=_SECOND_SHARE * _HEAD_START))
     return trees
-
-
-@functools.cache
-def load_kernel() -> None:
-    """Loads the kernel, or on a first run compiles it, so that time limits need not allow for that."""
-    program = Program(1, 1, ())
-    bounds = propagate(program, np.zeros(1), np.ones(1))
-    Search(program, bounds, [], np.zeros(0, dtype=np.int64), False, lambda _: False).run(1, np.inf)
 
 
 class Search:

@@ -14,9 +14,10 @@ from interlock.artifacts.errors import BadConfig
 from interlock.controller.runner import open_session
 from interlock.gates.prover import attack
 from interlock.gates.prover.intervals import propagate
+from interlock.gates.prover.kernel_cache import load_kernel
 from interlock.gates.prover.lowering import Lowered, input_shapes, lower
 from interlock.gates.prover.program import Atom, Clause, Program, Reals, Unsupported
-from interlock.gates.prover.search import Search, load_kernel
+from interlock.gates.prover.search import Search
 from interlock.gates.prover.vnnlib import Condition, Property, Region
 
 # Regions take turns, starting with this many steps each.

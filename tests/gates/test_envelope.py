@@ -86,7 +86,7 @@ def test_a_clamped_model_is_proved_without_loading_the_compiler():
         "import sys, test_envelope as t;"
         "t.test_a_clamp_exactly_at_the_limits_is_proved_without_search();"
         "t.test_rate_clamps_prove_a_rate_rule();"
-        "assert 'numba' not in sys.modules"
+        "assert 'llvmlite' not in sys.modules"
     )
     here = Path(__file__).parent
     subprocess.run(

@@ -1,4 +1,4 @@
-"""Graphs that ONNX Runtime loads, and computes otherwise than they read."""
+"""Graphs that ONNX Runtime loads, and computes otherwise than they read, or would if it were let optimise them."""
 
 import numpy as np
 import onnx
@@ -7,10 +7,11 @@ from onnx import helper
 from prover_graphs import graph
 
 from interlock.controller.runner import open_session
-from interlock.gates.prover.exposed import Exposed
+from interlock.gates.prover.exposed import Exposed, compare_nodes_alone
 from interlock.gates.prover.intervals import propagate
-from interlock.gates.prover.lowering import lower
-from interlock.gates.prover.program import Unsupported
+from interlock.gates.prover.lowering import OPERATORS, lower
+from interlock.gates.prover.program import Atom, Unsupported
+from interlock.gates.prover.search import Search
 
 CONSTANTS = {
     "row": [1, -1],
@@ -28,6 +29,7 @@ CONSTANTS = {
     "c14": [[1.0, 2, 3, 4]],
     "kernel": np.ones((1, 1, 1)),
     "cell": np.ones((1, 4, 4)),
+    "largest": [2**63 - 1],
     "huge": [[2**32 + 5]],
     "zero8": np.uint8(120),
     "zero16": np.uint16(30000),
@@ -41,6 +43,7 @@ CONSTANTS = {
 LINE, SQUARE = "s = Reshape(x, line);", "s = Reshape(x, square);"
 DATA = "q = QuantizeLinear(x, step, zero8); d = DequantizeLinear(q, step, zero8);"
 WEIGHTS, BIAS = "v = DequantizeLinear(w8, step, signed);", "b = DequantizeLinear(b32, two);"
+AGAIN = "r = QuantizeLinear(m, one, zero8); t = DequantizeLinear(r, one, zero8)"
 
 
 def norm(difference="s, m", exponent="two", quotient="d, r", keep=1):
@@ -70,19 +73,16 @@ def assert_refused(model, cause):
     [
         (LINE + 't = Conv<strides=[4], auto_pad="SAME_UPPER">(s, kernel)', "stride longer"),
         (LINE + "t = MaxPool<kernel_shape=[2], dilations=[5], pads=[1, 1]>(s)", "only padding"),
-        (LINE + "p = Pad(s, pads); i = Identity(p); t = MaxPool<kernel_shape=[2]>(i)", "padded tensor"),
         (LINE + "t = RNN<hidden_size=4, clip=0.0>(s, cell, cell)", "clip"),
-        (norm(difference="m, s"), "near copy"),
-        (norm(exponent="four"), "near copy"),
-        (norm(quotient="r, d"), "near copy"),
-        (norm(keep=0), "near copy"),
         (SQUARE + "u = Abs(s); a = Add(s, u); t = LayerNormalization<axis=1>(a, pair, pair)", "fewer elements"),
         (SQUARE + "t = ReduceSum<keepdims=2>(s, last)", "keepdims is 2"),
-        (DATA + WEIGHTS + BIAS + "t = Gemm(d, v, b)", "quantised bias"),
-        (DATA + WEIGHTS + BIAS + "m = MatMul(d, v); t = Add(m, b)", "quantised bias"),
-        (DATA + "v = DequantizeLinear<axis=0>(w8, c, zeros); t = MatMul(d, v)", "one for each output"),
-        (DATA + "v = DequantizeLinear<axis=1>(w8, c, zeros); t = Gemm<transB=1>(d, v)", "one for each output"),
-        ("n = Neg(step); r = Relu(x); q = QuantizeLinear(r, n); t = DequantizeLinear(q, n)", "negative scale"),
+        (DATA + "m = MatMulInteger(q, w8); t = Cast<to=1>(m)", "saturate"),
+        (SQUARE + "t = GroupNormalization<num_groups=2, stash_type=10>(s, pair, pair)", "attribute stash_type"),
+        (
+            "l, t = ai.onnx.ml.LinearClassifier<coefficients=[1.,2.,3.,4.], intercepts=[5.], classlabels_ints=[0,1],"
+            'post_transform="PROBIT">(x)',
+            "PROBIT",
+        ),
         ("i = ArgMax<axis=1>(x); t = Gather(pair, i)", "pass the end"),
         (
             "t = ai.onnx.ml.LinearRegressor<coefficients=[1.,2.,3.,4.,1.,1.,1.,1.], intercepts=[5.], targets=2>(x)",
@@ -136,6 +136,20 @@ def test_a_function_that_inlining_would_change_is_refused(domain, name, rest, ca
     ("body", "centre", "spread"),
     [
         (SQUARE + "t = GroupNormalization<num_groups=2>(s, pair, pair)", 1000, 0.1),
+        (LINE + "p = Pad(s, pads); t = MaxPool<kernel_shape=[2]>(p)", -5, 1),
+        (norm(difference="m, s"), 0, 2),
+        (norm(exponent="four"), 0, 2),
+        (norm(quotient="r, d"), 0, 2),
+        (norm(keep=0), 0, 2),
+        (DATA + WEIGHTS + BIAS + "m = Gemm(d, v, b);" + AGAIN, 0, 2),
+        (DATA + "v = DequantizeLinear<axis=0>(w8, c, zeros); m = MatMul(d, v);" + AGAIN, 0, 0.1),
+        (DATA + "m = Identity(d);" + AGAIN, 0, 2),
+        ("n = Neg(step); r = Relu(x); q = QuantizeLinear(r, n); t = DequantizeLinear(q, n)", 0, 2),
+        ("d = Cast<to=11>(x); s = Softplus(d); t = Cast<to=1>(s)", 1000, 1),
+        ("d = Cast<to=11>(x); s = Selu(d); t = Cast<to=1>(s)", 0, 2),
+        ("h = Cast<to=10>(x); s = ReduceLogSumExp(h); t = Cast<to=1>(s)", 1000, 1),
+        ('t = ai.onnx.ml.Normalizer<norm="L2">(x)', 0, 3e-19),
+        ("n = Neg(c); r = Relu(x); z = Neg(r); t = Pow(z, n)", -5, 1),
         (WEIGHTS + "u = Mul(v, one); t = MatMul(x, u)", 0, 2),
         (
             WEIGHTS + "q = QuantizeLinear(x, fine, zero16); d = DequantizeLinear(q, fine, zero16); t = MatMul(d, v)",
@@ -148,7 +162,7 @@ def test_a_function_that_inlining_would_change_is_refused(domain, name, rest, ca
     ],
 )
 def test_the_bounds_cover_what_the_runtime_really_does(body, centre, spread):
-    model = build(body)
+    model = build(body, opset=18 if "to=11" in body else 21)  # Where the runtime expands these for float64.
     session, result = open_session(model.SerializeToString()), lowered(model)
     for x in np.random.default_rng(0).normal(centre, spread, (12, 4)).astype(np.float32):
         bounds = propagate(result.program, x.astype(float), x.astype(float))
@@ -160,3 +174,40 @@ def test_a_difference_that_a_clamp_hides_is_seen():
     result, x = lowered(believed), -np.ones(4)
     with pytest.raises(Unsupported, match="LeakyRelu"):
         Exposed(run, result).compare({"x": np.float32([x])}, propagate(result.program, x, x))
+
+
+def test_a_difference_behind_a_narrow_peak_is_seen(monkeypatch):
+    model = build("a = Abs(x); n = Less(a, fine); p = Cast<to=1>(n); t = Tanh(p)")
+    monkeypatch.setitem(OPERATORS, "Tanh", OPERATORS["Neg"])
+    with pytest.raises(Unsupported, match="Tanh"):
+        compare_nodes_alone(model, lowered(model), {"x": np.ones((1, 4), np.float32)})
+
+
+def test_a_shape_that_constant_folding_gets_wrong_is_seen():
+    model = build(
+        "s = Slice(x, last, largest, last, last); h = Shape(s); f = Cast<to=1>(h); k = ReduceMin(f); t = Mul(x, k)"
+    )
+    result, x = lowered(model), np.zeros(4)
+    assert not open_session(model.SerializeToString()).run(None, {"x": np.ones((1, 4), np.float32)})[0].any()
+    with pytest.raises(Unsupported, match="Shape"):
+        Exposed(model, result).compare({"x": np.float32([x])}, propagate(result.program, x, x))
+
+
+def test_two_readers_of_a_half_precision_tensor_may_see_different_values():
+    model = build(
+        "h = Cast<to=10>(x); m = Mul(h, h); r = Identity(m); a = Cast<to=1>(m); b = Cast<to=1>(r); t = Sub(a, b)"
+    )
+    result, x = lowered(model), np.full(4, 33.125)
+    seen = open_session(model.SerializeToString()).run(None, {"x": np.float32([x])})[0][0, 0]
+    assert seen > 0.1
+    reached = (Atom(int(result.outputs["y"][0]), -1.0, -0.1),)
+    search = Search(result.program, propagate(result.program, x, x), [reached], np.zeros(0, int), True, lambda _: False)
+    search.run(10, np.inf)
+    assert not search.proved
+
+
+def test_a_half_precision_constant_that_is_not_folded_is_refused():
+    model = build("k = Cast<to=10>(step); h = Cast<to=10>(x); a = Add(h, k); t = Cast<to=1>(a)")
+    lowered(model)
+    model.graph.input.append(helper.make_tensor_value_info("step", onnx.TensorProto.FLOAT, []))
+    assert_refused(model, "weights among its inputs")

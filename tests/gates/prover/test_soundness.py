@@ -63,6 +63,7 @@ CONSTANTS = {
     "zero8": np.uint8(120),
     "signed": np.int8(0),
     "w8": _random.integers(-127, 128, (4, 4)).astype(np.int8),
+    "u8": _random.integers(0, 256, (4, 4)).astype(np.uint8),
 }
 
 UNARY = "Abs Atan Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Log LogSoftmax Mish Neg"
@@ -128,9 +129,9 @@ SAME_SHAPE = {
     "quantised weights": "v = DequantizeLinear(w8, step, signed); t = MatMul(x, v)",
     "quantised activations": QUANTISED + "m = Gemm(d, w, b); r = QuantizeLinear(m, step, zero8);"
     "t = DequantizeLinear(r, step, zero8)",
-    "QLinearMatMul": QUANTISED + "r = QLinearMatMul(q, step, zero8, w8, step, signed, half, zero8);"
+    "QLinearMatMul": QUANTISED + "r = QLinearMatMul(q, step, zero8, u8, step, zero8, half, zero8);"
     "t = DequantizeLinear(r, half, zero8)",
-    "dynamic quantisation": "q, s, z = DynamicQuantizeLinear(x); m = MatMulInteger(q, w8, z, signed);"
+    "dynamic quantisation": "q, s, z = DynamicQuantizeLinear(x); m = MatMulInteger(q, u8, z, zero8);"
     "f = Cast<to=1>(m); k = Mul(s, step); t = Mul(f, k)",
     "Scaler": "t = ai.onnx.ml.Scaler<offset=[1.0, 2.0, 0.0, -1.0], scale=[0.3, 2.0, 1.0, -1.0]>(x)",
     **{f"Normalizer {n}": f't = ai.onnx.ml.Normalizer<norm="{n}">(x)' for n in ("MAX", "L1", "L2")},
@@ -168,6 +169,13 @@ CASES = {
     "u = Unsqueeze(a, k); e = Expand(u, wide); q = Squeeze(e, first); f = Flatten<axis=0>(q); t = Tile(f, twice)",
     "Split": "u, v = Split<axis=1, num_outputs=2>(x); t = Sub(u, v)",
     **{f"Pad {mode}": f't = Pad<mode="{mode}">(x, pads, odd)' for mode in ("constant", "edge", "reflect")},
+    "Trilu": "s = Reshape(x, square); t = Trilu<upper=0>(s)",
+    **{
+        f"SVMRegressor {kind}": "t = ai.onnx.ml.SVMRegressor<n_supports=2, coefficients=[1.5, -0.7], rho=[0.2],"
+        f'support_vectors=[1.0, 0.0, 0.5, 2.0, -1.0, 0.3, 0.0, 1.0], kernel_type="{kind}",'
+        "kernel_params=[0.3, 0.5, 3.0]>(x)"
+        for kind in ("LINEAR", "POLY", "RBF", "SIGMOID")
+    },
     "GatherND": "t = GatherND(x, places)",
     "ScatterND": "t = ScatterND(x, places, pair)",
     "elements": "g = GatherElements<axis=1>(x, picks); n = Neg(g); t = ScatterElements<axis=1>(x, picks, n)",
@@ -288,10 +296,8 @@ def chained(names, sources):
     return f"t_0 = Identity(x); {';'.join(parts)}; t = Add(t_{len(names)}, t_{sources[-1] % len(names)})"
 
 
-# The runtime cannot load two products that share int8 weights.
-_PARTS = [name for name in SAME_SHAPE if "w8" not in SAME_SHAPE[name]]
 _GRAPHS = (
-    st.lists(st.sampled_from(_PARTS + ["MatMul", "Relu", "Tanh", "Max", "Clip"] * 8), min_size=2, max_size=7),
+    st.lists(st.sampled_from([*SAME_SHAPE, *["MatMul", "Relu", "Tanh", "Max", "Clip"] * 8]), min_size=2, max_size=7),
     st.lists(st.sampled_from([0, 0, 0, 1, 2]), min_size=8, max_size=8),
     st.integers(0, 2**32),
 )

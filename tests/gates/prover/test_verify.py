@@ -11,7 +11,7 @@ import onnx
 import pytest
 from prover_graphs import graph, mlp
 
-from interlock.gates.prover import kernel_jit
+from interlock.gates.prover import kernel_cache
 from interlock.gates.prover.verify import Network, verify
 from interlock.gates.prover.vnnlib import parse_property, read_property
 
@@ -120,26 +120,35 @@ def test_the_cache_moves_on_to_a_place_that_can_be_written(tmp_path, monkeypatch
     (tmp_path / "file").touch()
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file" / "under"))
     monkeypatch.setenv("CACHE_DIRECTORY", str(tmp_path / "service"))
-    assert kernel_jit.cache_folder().parent == tmp_path / "service"
+    assert kernel_cache.cache_folder() == tmp_path / "service"
 
 
 @pytest.mark.slow
 def test_only_the_first_run_compiles_under_an_install_and_a_home_that_cannot_be_written(tmp_path):
-    root = Path(kernel_jit.__file__).parents[2]
+    root = Path(kernel_cache.__file__).parents[2]
     for package in ("gates", "artifacts", "controller"):
         shutil.copytree(root / package, tmp_path / "interlock" / package, ignore=shutil.ignore_patterns("__pycache__"))
     # A file in a folder's place stops root too, which permissions do not.
     (tmp_path / "interlock" / "gates" / "prover" / "__pycache__").touch()
     (tmp_path / "interlock" / "__init__.py").touch()
     (tmp_path / "home").touch()
+    onnx.save(graph("s = Sin(x); e = Erf(s); y = Sub(e, s)", 1), tmp_path / "m.onnx")
     code = (
-        "from interlock.gates.prover import search; search.load_kernel();"
-        "print(search.__file__, len(search.explore.stats.cache_hits))"
+        "import sys; from interlock.gates.prover import verify as v, vnnlib;"
+        f"claim = vnnlib.parse_property({spec([(-1, 1)], '(>= Y_0 0.1)')!r});"
+        "print(v.__file__, v.verify(v.Network(v.Path('m.onnx')), claim, 20).result, 'numba' in sys.modules)"
     )
     environment = {"PATH": os.defpath, "HOME": str(tmp_path / "home"), "TMPDIR": str(tmp_path)}
-    for hits in "01":
+
+    def compiles():
         said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True).split()
-        assert (Path(said[0]).is_relative_to(tmp_path), said[1]) == (True, hits)
+        assert (Path(said[0]).is_relative_to(tmp_path), said[1]) == (True, "holds")
+        return said[2] == "True"
+
+    assert [compiles(), compiles()] == [True, False]
+    (cached,) = tmp_path.glob("interlock-*/*.o")
+    cached.write_bytes(cached.read_bytes()[:-1])
+    assert compiles()
 
 
 @pytest.mark.parametrize(
