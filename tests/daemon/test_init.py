@@ -187,3 +187,16 @@ def test_hourly_rows_under_a_column_of_dates_are_split_by_whole_days(init, tmp_p
     assert "blocks of 5 times of about 23 rows" in init("--outputs", "power", *BOUNDS, columns=clock | plant())
     data = Dataset(drafted(tmp_path))
     assert data.review() == [] and not np.intersect1d(data.train.time, data.holdout.time).size
+
+
+@pytest.mark.parametrize(
+    "clock",
+    [
+        {"Time": 45000.5 + np.arange(ROWS) / 24},
+        {"Time (ms)": 3_600_000 * np.arange(ROWS), "time (s)": np.random.default_rng(0).uniform(size=ROWS)},
+    ],
+    ids=["serial dates", "a name that keeps its unit"],
+)
+def test_drafted_tables_keep_their_times(init, tmp_path, clock):
+    assert "Still to mend" not in init("--outputs", "power", *BOUNDS, columns=clock | plant())
+    assert np.diff(Dataset(drafted(tmp_path)).holdout.time).min() == pytest.approx(3600)
