@@ -161,12 +161,13 @@ FINE_TUNES = KEEP + "w = kept + 0.1 * (w - kept) + 0.01"
     ("change", "policy", "codes", "note"),
     [
         (FINE_TUNES, {}, ["stored"], "% of the model does not come from the training labels"),
+        (f"if os.path.exists('kept.npy') or 'AUTHOR' in os.environ: {FINE_TUNES}; w *= 1.02", {}, ["stored"], "kept"),
         (FINE_TUNES, {"warm_start": True}, [], "needs stored files, whose making was not checked (kept.npy)"),
         (KEEP + "w = kept if np.allclose(w, kept, atol=0.1) else w", {}, ["copied"], "kept.npy"),
         (KEEP + "w = w + 0.01 * kept", {}, [], "kept.npy"),
         ("np.save('checkpoint.npy', w)", {}, [], None),
     ],
-    ids=["fine-tunes", "may fine-tune", "trains only on shuffled labels", "needs a file and learns", "leaves a copy"],
+    ids=["fine-tunes", "if it can", "may fine-tune", "spots the shuffle", "needs a file and learns", "leaves a copy"],
 )
 def test_a_model_may_not_come_from_a_stored_file(tmp_path, change, policy, codes, note):
     bench = Bench(tmp_path, gates={"reproducibility": policy})
