@@ -4,11 +4,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
+from onnx import ModelProto, helper
 
 from interlock.artifacts.errors import BadCandidate
 from interlock.artifacts.export.runtime import numeric, ports_of
 from interlock.artifacts.export.wiring import Array, Tensors
+from interlock.artifacts.opsets import opset
 
 
 class ReferenceCore:
@@ -28,7 +29,10 @@ class ReferenceCore:
                 scale, bias, mean, variance = (each.reshape(-1, *[1] * (x.ndim - 2)) for each in statistics)
                 return ((scale * (x - mean) / np.sqrt(variance + epsilon) + bias).astype(x.dtype),)
 
-        return ReferenceEvaluator(self.model, new_ops=[BatchNormalization])
+        mended: list[type[OpRun]] = [BatchNormalization]
+        if opset(self.model) < 13:
+            mended += map(_over_trailing_axes, ("Softmax", "LogSoftmax", "Hardmax"))
+        return ReferenceEvaluator(self.model, new_ops=mended)
 
     def reset(self) -> None:
         pass
@@ -43,3 +47,18 @@ class ReferenceCore:
                 f"ONNX's reference evaluator cannot run this file ({error!s:.300}), so there is nothing to compare it "
                 "with; submit the PyTorch model as `model`, and this file as `edge`",
             ) from None
+
+
+def _over_trailing_axes(name: str) -> type[Any]:
+    """Before opset 13 these take every axis from `axis` on as one. The evaluator knows only their later meaning."""
+    from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
+
+    later = ReferenceEvaluator(helper.make_node(name, ["x"], ["y"], axis=-1))
+
+    def run(self: OpRun, x: Array, **_: Any) -> tuple[Array]:
+        axis = next((each.i for each in self.onnx_node.attribute if each.name == "axis"), 1)
+        (y,) = later.run(None, {"x": x.reshape(*x.shape[:axis], -1)})
+        return (y.reshape(x.shape),)
+
+    return type(name, (OpRun,), {"_run": run})

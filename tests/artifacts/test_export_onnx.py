@@ -437,6 +437,13 @@ def test_batch_norm_at_an_old_opset_is_read_as_inference(bench):
     assert export.model.predict(X).command == pytest.approx(X @ W, abs=1e-3)
 
 
+@pytest.mark.parametrize("operator", ["Softmax", "LogSoftmax<axis=1>", "Hardmax<axis=-2>", "Softmax<axis=2>"])
+def test_softmax_at_an_old_opset_spans_all_its_trailing_axes(bench, operator):
+    body = f"square = Reshape(x, s) n = {operator}(square) flat = Flatten(n) y = MatMul(flat, w)"
+    export = bench.export(bench.candidate({"m.onnx": graph(body, opset=11, w=W, s=[-1, 2, 2])}))
+    assert not failures(bench.gate("parity", export))
+
+
 def test_a_name_that_is_not_text_is_refused(bench):
     content = linear().SerializeToString().replace(b"MatMul", b"Mat\xfful")
     assert "not text" in bench.refusal(bench.candidate({"m.onnx": content})).message
