@@ -3,6 +3,7 @@
 A request is a line of JSON (`path`, `type`, `length`) and then the body. The reply is a line of JSON.
 """
 
+import contextlib
 import json
 import os
 import socket
@@ -40,8 +41,10 @@ class Client:
                 connection.shutdown(socket.SHUT_WR)
             except (BrokenPipeError, ConnectionResetError):
                 pass  # the daemon refused early, and its reply says why
-            line = replies.readline()
-        if not line:
+            line = b""
+            with contextlib.suppress(ConnectionResetError):
+                line = replies.readline()
+        if not line.endswith(b"\n"):
             raise BadEnvironment("the daemon stopped before it answered; see `interlock status` for what took effect")
         reply = json.loads(line)
         if "error" in reply:

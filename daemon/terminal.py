@@ -57,7 +57,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def print_verdict(verdict: Mapping[str, Any], every_check: bool = False) -> None:
     """`verdict` is what `check --json` and `show --json` print."""
     click.echo(f"{_painted(verdict['state'])}  {inert(verdict['name'])}  ({verdict['id']}, {inert(verdict['slot'])})")
-    for line in filter(None, [verdict.get("reason"), verdict.get("progress"), *verdict.get("notes", ())]):
+    for line in filter(
+        None, dict.fromkeys([verdict.get("reason"), verdict.get("progress"), *verdict.get("notes", ())])
+    ):
         _paragraph(line, "")
     click.echo()
     for gate in [*verdict["gates"], *verdict.get("trials", ())]:
