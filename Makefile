@@ -5,7 +5,7 @@ TORCH_INDEX ?=
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/installed
 PACKAGES := artifacts controller daemon examples gates
-BENCHMARKS := pipeline holdout commands export envelope controller shadow fleet rollout idle
+BENCHMARKS := pipeline holdout tables commands export envelope controller shadow fleet rollout idle
 TORCH := $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(shell grep '^torch==' constraints.txt)
 PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 

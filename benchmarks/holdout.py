@@ -20,6 +20,7 @@ import onnx
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+from networks import bare_session
 
 from interlock.artifacts.dataset import Dataset
 from interlock.controller.binding import Binding
@@ -61,9 +62,9 @@ def write_table(path: Path, rows: int, seed: int) -> None:
 def floor(path: Path, models: list[Model]) -> None:
     table = pq.read_table(path) if path.suffix == ".parquet" else pyarrow.csv.read_csv(path)
     x = np.stack([table[name].to_numpy() for name in INPUTS], axis=1, dtype=np.float32)
-    for model in models:
+    for session in (bare_session(model.onnx) for model in models):
         for start in range(0, len(x), BATCH_ROWS):
-            model.session.run(None, {"x": x[start : start + BATCH_ROWS]})
+            session.run(None, {"x": x[start : start + BATCH_ROWS]})
 
 
 def gates(path: Path, models: list[Model]) -> None:

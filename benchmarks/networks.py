@@ -3,6 +3,7 @@ memory is measured loads neither.
 """
 
 import io
+import os
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
@@ -47,3 +48,13 @@ def to_onnx(network: Any) -> bytes:
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(network, example, saved, dynamo=False, **names)
     return saved.getvalue()
+
+
+def bare_session(onnx: bytes) -> Any:
+    """A floor's session: on one thread, and with the graph optimisations that Interlock's own leaves off."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return onnxruntime.InferenceSession(onnx, options, providers=["CPUExecutionProvider"])
