@@ -291,7 +291,8 @@ class RowGate:
 
     def _by_product(self) -> bytes:
         self._wide[...] = self.row
-        return (self._wide.dot(self.gate.weights) <= self.gate.ceiling).tobytes()
+        holds: Mask = self._wide.dot(self.gate.weights) <= self.gate.ceiling
+        return holds.tobytes()
 
     def _explain(self, holds: bytes) -> str | None:
         return next((name for name, fails in self.gate.broken(np.frombuffer(holds, np.bool_)).items() if fails), None)
