@@ -21,6 +21,7 @@ class ReferenceCore:
     def evaluator(self) -> Any:
         from onnx.reference import ReferenceEvaluator
         from onnx.reference.op_run import OpRun
+        from onnx.reference.ops.op_rnn import RNN_14
 
         class BatchNormalization(OpRun):
             """Before opset 14 the evaluator takes a `momentum` to mean training, and exporters always write one."""
@@ -29,7 +30,13 @@ class ReferenceCore:
                 scale, bias, mean, variance = (each.reshape(-1, *[1] * (x.ndim - 2)) for each in statistics)
                 return ((scale * (x - mean) / np.sqrt(variance + epsilon) + bias).astype(x.dtype),)
 
-        mended: list[type[OpRun]] = [BatchNormalization]
+        class RNN(RNN_14):
+            """The evaluator knows no Relu cell."""
+
+            def choose_act(self, name: str, alpha: float | None, beta: float | None) -> Any:
+                return (lambda x: np.maximum(x, 0)) if name == "Relu" else super().choose_act(name, alpha, beta)
+
+        mended: list[type[OpRun]] = [BatchNormalization, RNN]
         if opset(self.model) < 13:
             mended += map(_over_trailing_axes, ("Softmax", "LogSoftmax", "Hardmax"))
         return ReferenceEvaluator(self.model, new_ops=mended)

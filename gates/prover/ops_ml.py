@@ -134,12 +134,18 @@ def _forest(call: Call) -> Tensor | list[Tensor]:
     columns = np.array(call.attribute(f"{prefix}_ids"))
     labels = call.attribute("classlabels_int64s", call.attribute("classlabels_strings"))
     width = call.attribute("n_targets") if regressor else len(labels)
+    if width < 2 and not regressor:
+        raise Unsupported("a classifier with one class")
     leaves = np.zeros((len(place), width))
     at = [
         place[key] for key in zip(call.attribute(f"{prefix}_treeids"), call.attribute(f"{prefix}_nodeids"), strict=True)
     ]
     if len(set(zip(at, columns, strict=True))) < len(at):
         raise Unsupported("a leaf with two weights for one target")
+    bare = np.array(call.attribute("nodes_modes")) == b"LEAF"
+    bare[at] = False
+    if width == 1 and _numbers(call, "nodes_values")[bare].any():
+        raise Unsupported("a leaf with no weight, for which the runtime takes its entry in nodes_values")
     leaves[at, columns] = _numbers(call, f"{prefix}_weights")
     trees = Symbolic(np.stack([_trees(call, row, place, leaves).T for row in x.ids]), _FLOAT)
 

@@ -444,6 +444,14 @@ def test_softmax_at_an_old_opset_spans_all_its_trailing_axes(bench, operator):
     assert not failures(bench.gate("parity", export))
 
 
+def test_a_relu_cell_has_a_reference(bench):
+    body = 's = Unsqueeze(x, first) h = RNN<hidden_size=4, activations=["Relu"]>(s, cell, cell) f = Squeeze(h, both)'
+    model = graph(body + " y = MatMul(f, w)", w=W, cell=np.eye(4, dtype=np.float32)[None], first=[0], both=[0, 1])
+    export = bench.export(bench.candidate({"m.onnx": model}))
+    assert not failures(bench.gate("parity", export))
+    assert export.model.predict(X).command == pytest.approx(np.maximum(X, 0) @ W, abs=1e-5)
+
+
 def test_a_name_that_is_not_text_is_refused(bench):
     content = linear().SerializeToString().replace(b"MatMul", b"Mat\xfful")
     assert "not text" in bench.refusal(bench.candidate({"m.onnx": content})).message

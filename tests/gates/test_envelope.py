@@ -325,16 +325,17 @@ def test_a_classifier_is_held_to_rules_on_its_top_class(rule, expected):
     assert outcome(judge(model, [(0, 1)], None, [rule], {"logits": "y"}, classes=("off", "on"))) == expected
 
 
-@pytest.mark.parametrize("name", ["forest", "boosted", "linear", "network"])
+@pytest.mark.parametrize("name", ["forest", "boosted", "linear", "network", "support vectors"])
 def test_scikit_learn_models(name):
     from skl2onnx import to_onnx
-    from sklearn import ensemble, linear_model, neural_network, pipeline, preprocessing
+    from sklearn import ensemble, linear_model, neural_network, pipeline, preprocessing, svm
 
     x = np.random.default_rng(0).uniform(-1, 1, (200, 3)).astype(np.float32)
     regressor, classifier = {
         "forest": (ensemble.RandomForestRegressor(5, random_state=0), ensemble.RandomForestClassifier(5)),
         "boosted": (ensemble.GradientBoostingRegressor(n_estimators=20), ensemble.GradientBoostingClassifier()),
         "linear": (linear_model.Ridge(), linear_model.LogisticRegression()),
+        "support vectors": (svm.SVR(), linear_model.LogisticRegression()),
         "network": (neural_network.MLPRegressor(tol=1, random_state=0), neural_network.MLPClassifier(tol=1)),
     }[name]
     fitted = pipeline.make_pipeline(preprocessing.StandardScaler(), regressor).fit(x, x.sum(axis=1))

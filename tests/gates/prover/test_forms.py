@@ -95,6 +95,13 @@ def assert_refused(model, cause):
             "target_nodeids=[1,2,0], target_ids=[0,0,0], target_weights=[1.,2.,7.]>(x)",
             "listed together",
         ),
+        (
+            "t = ai.onnx.ml.TreeEnsembleRegressor<nodes_treeids=[0,0,0], nodes_nodeids=[0,1,2], n_targets=1,"
+            'nodes_featureids=[0,0,0], nodes_modes=["BRANCH_LEQ","LEAF","LEAF"], nodes_values=[0.,0.,900.],'
+            "nodes_truenodeids=[1,0,0], nodes_falsenodeids=[2,0,0], target_treeids=[0], target_nodeids=[1],"
+            "target_ids=[0], target_weights=[1.]>(x)",
+            "no weight",
+        ),
     ],
 )
 def test_a_form_that_the_runtime_misreads_is_refused(body, cause):
