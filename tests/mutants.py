@@ -61,7 +61,7 @@ TARGETS = {
     "daemon/admission.py": ("open_look record_verdict", _LEDGER),
     "daemon/verdicts.py": ("overall", _DECISIONS),
     "gates/result.py": ("status unjudged", _DECISIONS),
-    "gates/sequence.py": ("run_gate _check_for", f"{_DECISIONS} gates/test_waivers.py gates/test_accuracy.py"),
+    "gates/sequence.py": ("run_gate _check_for", f"{_DECISIONS} gates/test_accuracy.py gates/test_claims.py"),
     "gates/holdout.py": ("sealed census contained scored", "gates/test_accuracy.py"),
     "gates/accuracy.py": ("", "gates/test_accuracy.py"),
     "gates/calibration.py": ("", "gates/test_calibration.py"),
@@ -125,6 +125,8 @@ def _checks(node):
 def is_wording(node):
     """Text, or a choice between texts."""
     match node:
+        case ast.Constant(value="pass" | "fail" | "blocked"):
+            return False
         case ast.JoinedStr() | ast.Constant(value=str()):
             return True
         case ast.IfExp():

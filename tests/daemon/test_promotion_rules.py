@@ -90,7 +90,7 @@ def test_a_trial_that_is_undecided_or_was_for_an_earlier_seat_changes_nothing(bo
     promotion.record_trial(books.registry, candidate, GateResult.of("shadow", Findings([Check.unjudged("s.c", "")])))
     assert books.ledger.find(candidate.id) == candidate
     books.edit(outputs=NARROWER)
-    assert state(books, candidate) is State.RECEIVED
+    assert books.ledger.find(candidate.id).reason == "judged again, as the policy changed"
     books.judge(candidate, True)
     promotion.record_trial(books.registry, candidate, result("shadow", True))
     assert not books.ledger.find(candidate.id).cleared("shadow")
@@ -163,8 +163,10 @@ def test_each_new_model_pays_for_one_look_until_the_budget_is_spent(books):
         look("a policy", model, ["rows"])
     look("another policy", "b", ["rows", "other rows"])
     assert [each["charged"] for each in books.ledger.looks("rows")] == [0, 1, 1]
-    with pytest.raises(BadEnvironment, match="all 2 of the holdout's looks are spent"):
-        look("a policy", "c", ["rows"])
+    for budget in (2, 1):
+        books.edit(looks={"budget": budget})
+        with pytest.raises(BadEnvironment, match="all 2 of the holdout's looks are spent"):
+            look("a policy", "c", ["rows"])
 
 
 def test_a_single_look_binds_the_holdout_to_one_model_and_one_policy_for_good(books):

@@ -5,7 +5,9 @@ import pytest
 from candidate_bench import Bench, W, failures, graph, linear
 
 from interlock.artifacts.candidate import Candidate, Manifest
-from interlock.gates.parity_compare import Comparison, _probes, _stands_alone
+from interlock.controller.binding import Binding
+from interlock.controller.runner import Model
+from interlock.gates.parity_compare import Comparison, _excuse_edges, _probes, _stands_alone
 from interlock.gates.parity_gaps import Gap, Scale
 
 KINDS = np.arange(300) % 3
@@ -77,3 +79,26 @@ def test_an_offline_model_takes_every_probe_alone(bench):
     offline = graph(body, w=W, four=4, first=np.eye(4)[:, :1], last=last)
     result = bench.gate("parity", bench.export(bench.candidate({"m.onnx": offline, "e.onnx": linear()}, edge="e.onnx")))
     assert (result.evidence["rows"], "parity.range" in failures(result)) == (3 * 1024, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "beside", "wanted", "excused"),
+    [
+        (1, 0.5, 0.5, True),
+        (0, 0.5, 0.5, False),
+        (1, 0.995, 0.995, False),
+        (1, 0.7, 0.5, False),
+        (1, np.nan, 0.5, False),
+    ],
+    ids=["a step on a face", "on a typical row", "a drift", "another value beside it", "no value beside it"],
+)
+def test_a_row_is_excused_only_on_a_step_whose_other_side_is_the_offline_value(bench, kind, beside, wanted, excused):
+    body = "a = MatMul(x, w) past = Greater(a, face) y = Where(past, beside, one)"
+    edge = graph(body, w=np.eye(4)[:, [0, 0]], face=2.0, beside=beside, one=1.0)
+    x, got, offline = np.zeros((300, 4)), np.ones((300, 2)), np.ones((300, 2))
+    x[kind, 0], offline[kind] = 2, wanted
+    scale = Scale(bench.slot.signature, {"value": offline}, offline, KINDS, x, 1e-4)
+    found = _excuse_edges(
+        Model(edge.SerializeToString(), Binding("x", {"value": "y"})), x, got, offline, scale, ["value"]
+    )
+    assert found[kind, 0] == (wanted if excused else 1)
