@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from networks import SIZES, onnx_mlp
+from networks import SIZES, bare_session, onnx_mlp
 
 BLOCK, PACED_BLOCK = 500, 10
 SWAP_EVERY = 0.25
@@ -44,9 +44,8 @@ print(next(int(line.split()[1]) for line in open("/proc/self/status") if line.st
 def measure(config: Path, seconds: float, paced: bool) -> dict[str, Any]:
     """Runs in the controller's process."""
     from interlock.controller import Controller
-    from interlock.controller.runner import open_session
 
-    session = open_session((config.parent / "current" / "model.onnx").read_bytes())
+    session = bare_session((config.parent / "current" / "model.onnx").read_bytes())
     shape = (PACED_BLOCK if paced else BLOCK, session.get_inputs()[0].shape[1])
     rows = np.random.default_rng(1).uniform(-1, 1, shape).astype(np.float32)
     feeds, clock = [{"x": row[None]} for row in rows], time.perf_counter

@@ -15,10 +15,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from networks import SIZES, onnx_mlp
+from networks import SIZES, bare_session, onnx_mlp
 from prometheus_client.parser import text_string_to_metric_families
 
-from interlock.controller.runner import BATCH_ROWS, open_session
+from interlock.controller.runner import BATCH_ROWS
 from interlock.controller.signature import Floats
 from interlock.controller.traffic import BINARY, Batch
 
@@ -49,7 +49,7 @@ def stating_sigma(content: bytes, outputs: int) -> bytes:
 
 
 def run_bare(content: bytes, x: Floats) -> tuple[Floats, float]:
-    session = open_session(content)
+    session = bare_session(content)
     started = time.perf_counter()
     values = [session.run(None, {"x": x[at : at + BATCH_ROWS]})[0] for at in range(0, len(x), BATCH_ROWS)]
     rate = len(x) / (time.perf_counter() - started)
