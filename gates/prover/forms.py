@@ -14,7 +14,7 @@ from interlock.gates.prover.program import Unsupported
 _FLAGS = ("allowzero", "count_include_pad", "keepdims", "linear_before_reset", "noop_with_empty_axes")
 # These change no result that the prover relies on, whatever their value.
 _INERT = (
-    *("activation_alpha", "activation_beta", "classlabels_strings", "kernel_shape", "momentum", "multi_class"),
+    *("activation_alpha", "activation_beta", "kernel_shape", "momentum", "multi_class"),
     *("nodes_hitrates", "nodes_hitrates_as_tensor", "nodes_missing_value_tracks_true", "replaced_value_int64"),
     *("round_mode", "saturate", "storage_order"),
 )

@@ -79,7 +79,7 @@ def _lower_graph(source: onnx.GraphProto, graph: Graph, outputs: Sequence[str]) 
             raise Unsupported(f"{label}: {error}") from None
         except (ValueError, LookupError, ZeroDivisionError) as error:
             raise Unsupported(f"{label}: this form of it cannot be read ({error})") from error
-        graph.values.update(zip(node.output, results, strict=False))
+        graph.values.update({name: each for name, each in zip(node.output, results, strict=False) if each is not None})
     if missing := [name for name in outputs if name not in graph.values]:
         raise Unsupported(f"the output {missing[0]!r} has no model in the prover")
     if graph.builder.machine:
@@ -107,7 +107,7 @@ def _feeding(source: onnx.GraphProto, outputs: Sequence[str]) -> list[onnx.NodeP
     return order
 
 
-def _lower_node(node: onnx.NodeProto, graph: Graph) -> Sequence[Tensor]:
+def _lower_node(node: onnx.NodeProto, graph: Graph) -> Sequence[Tensor | None]:
     if missing := [name for name in node.input if name and name not in graph.values]:
         raise Unsupported(f"its input {missing[0]!r} has no model in the prover")
     call, op = Call(_with_halves_rounded(graph, node), node), node.op_type
@@ -133,7 +133,7 @@ def _lower_node(node: onnx.NodeProto, graph: Graph) -> Sequence[Tensor]:
     result = OPERATORS[op](call)
     if op not in MOVERS:
         forms.refuse_unread_attributes(node, call.asked)
-    return result if isinstance(result, list) else [result]
+    return result if isinstance(result, Sequence) else [result]
 
 
 def _with_halves_rounded(graph: Graph, node: onnx.NodeProto) -> Graph:

@@ -1,6 +1,6 @@
 """The table of ONNX operators that the prover models, and what each is given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,7 +86,8 @@ class Call:
         return Call(self.graph, node) if node is not None and node.op_type in ops else None
 
 
-Operator = Callable[[Call], Tensor | list[Tensor]]
+# Several results come as a list, with None for one that has no model.
+Operator = Callable[[Call], Tensor | Sequence[Tensor | None]]
 OPERATORS: dict[str, Operator] = {}
 # These compute nothing, so they take tensors of any type.
 MOVERS: set[str] = set()

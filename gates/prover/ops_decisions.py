@@ -1,5 +1,6 @@
 """Comparisons, choices, rounding and casts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -85,7 +86,7 @@ def _recomputed(graph: Graph, name: str, changed: str, value: Symbolic, depth: i
     if all(tensor is graph.values[source] for source, tensor in inputs.items()):
         return graph.values[name]
     result = OPERATORS[node.op_type](Call(replace(graph, values=graph.values | inputs, producers={}), node))
-    assert not isinstance(result, list)
+    assert not isinstance(result, Sequence)
     return result
 
 
@@ -99,6 +100,8 @@ def _round(call: Call) -> Tensor:
 def _cast(call: Call) -> Tensor:
     b = call.builder
     dtype = call[1].dtype if call.op == "CastLike" else np.dtype(helper.tensor_dtype_to_np_dtype(call.attribute("to")))
+    if dtype.kind == "O":
+        raise Unsupported("a cast to text")
     if not isinstance(source := call[0], Symbolic):
         return source.astype(dtype)
     x = Symbolic(source.ids, dtype)

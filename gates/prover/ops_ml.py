@@ -45,8 +45,10 @@ def _two_classes(call: Call, scores: Symbolic) -> Symbolic:
     return b.noise(Symbolic(size.ids[:, None].repeat(2, axis=1), _FLOAT), 2.0)
 
 
-def _label(call: Call, rows: int) -> Tensor:
-    """Known only to lie among the labels. Text labels are no use to any operator that the prover models."""
+def _label(call: Call, rows: int) -> Tensor | None:
+    """Known only to lie among the labels. Text has no model."""
+    if call.attribute("classlabels_strings"):
+        return None
     b, labels = call.builder, call.attribute("classlabels_ints", call.attribute("classlabels_int64s", [0]))
     size = b.symbolic(np.full(rows, float(max(map(abs, labels)) + 1)))
     return Symbolic(b.known(b.noise(size, 1.0), min(*labels, 0), max(*labels, 1)).ids, np.dtype(np.int64))
@@ -88,7 +90,7 @@ def _imputer(call: Call) -> Tensor:
 
 
 @operator("LinearRegressor", "LinearClassifier")
-def _linear_model(call: Call) -> Tensor | list[Tensor]:
+def _linear_model(call: Call) -> Tensor | list[Tensor | None]:
     b, x = call.builder, _rows(call)
     weights = _numbers(call, "coefficients").reshape(-1, x.shape[1]).T
     intercepts = _numbers(call, "intercepts", np.zeros(weights.shape[1]))
@@ -123,7 +125,7 @@ def _support_vectors(call: Call) -> Tensor:
 
 
 @operator("TreeEnsembleRegressor", "TreeEnsembleClassifier")
-def _forest(call: Call) -> Tensor | list[Tensor]:
+def _forest(call: Call) -> Tensor | list[Tensor | None]:
     b, x, regressor = call.builder, _rows(call), call.op.endswith("Regressor")
     prefix = "target" if regressor else "class"
     keys = zip(call.attribute("nodes_treeids"), call.attribute("nodes_nodeids"), strict=True)

@@ -344,7 +344,7 @@ def test_scikit_learn_models(name):
     top = judge(model, [(-1, 1)] * 3, [(-50, -49)], roles=roles).evidence["bounds"][1]["worst"]
     assert outcome(judge(model, [(-1, 1)] * 3, [(-50, top + 0.3)], roles=roles)) == "proved"
     for classes in (("a", "b"), ("a", "b", "c")):
-        labels = np.digitize(x[:, 0], [0.0, 0.5][: len(classes) - 1])
+        labels = np.take(classes, np.digitize(x[:, 0], [0.0, 0.5][: len(classes) - 1]))
         model = to_onnx(classifier.fit(x, labels), x[:1], options={"zipmap": False})
         assert (
             outcome(judge(model, [(-1, 1)] * 3, None, (), {"probabilities": "probabilities"}, classes=classes))

@@ -83,6 +83,11 @@ def assert_refused(model, cause):
             'post_transform="PROBIT">(x)',
             "PROBIT",
         ),
+        (
+            'l, s = ai.onnx.ml.LinearClassifier<coefficients=[1.,2.,3.,4.], intercepts=[5.], classlabels_strings=["0",'
+            '"900"]>(x); t = Cast<to=1>(l)',
+            "'l' has no model",
+        ),
         ("i = ArgMax<axis=1>(x); t = Gather(pair, i)", "pass the end"),
         (
             "t = ai.onnx.ml.LinearRegressor<coefficients=[1.,2.,3.,4.,1.,1.,1.,1.], intercepts=[5.], targets=2>(x)",
