@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 RESERVE_FILE = "reserve"
+FIRST_PIECE = 256 << 10
 
 _T = TypeVar("_T")
 
@@ -29,19 +30,32 @@ class Reserve:
             while (missing := self.size - file.tell()) > 0:
                 file.write(os.urandom(min(missing, 1 << 20)))
 
-    def spend(self) -> None:
-        with contextlib.suppress(OSError):
-            (self.folder / RESERVE_FILE).unlink()
-
     def urgently(self, work: Callable[[], _T]) -> _T:
-        """If the disk is full, `work` is done again with the reserve's room."""
+        """If the disk is full, `work` is done again with the reserve's room.
+
+        That is given up in growing pieces. Whatever filled the disk may take what is free, above all after a kill.
+        """
+        piece, left = FIRST_PIECE, True
         try:
-            return work()
-        except Exception as error:
-            if not self.is_full(error):
-                raise
-        self.spend()
-        try:
-            return work()
+            while True:
+                try:
+                    return work()
+                except Exception as error:
+                    if not (left and self.is_full(error)):
+                        raise
+                piece, left = piece * 4, self._spend(piece)
         finally:
-            self.fill()
+            if piece > FIRST_PIECE:
+                self.fill()
+
+    def _spend(self, piece: int) -> bool:
+        """Whether any is left."""
+        path = self.folder / RESERVE_FILE
+        with contextlib.suppress(OSError):
+            if (kept := path.stat().st_size - piece) > 0:
+                with path.open("r+b") as file:
+                    file.truncate(kept)
+                return True
+        with contextlib.suppress(OSError):
+            path.unlink()
+        return False
