@@ -109,7 +109,7 @@ class Builder:
 
     def affine(self, x: Symbolic, scale: ArrayLike, shift: ArrayLike, roundings: float = 1) -> Symbolic:
         ids, scales, shifts = np.broadcast_arrays(x.ids, _finite(scale), _finite(shift))
-        if (scales == 1).all() and (folded := self._into_bias(ids, shifts)) is not None:
+        if (scales == 1).all() and (folded := self._into_bias(ids, shifts, x.dtype)) is not None:
             return Symbolic(folded, x.dtype)
         if roundings:
             roundings += self._sum_length(ids)
@@ -260,14 +260,15 @@ class Builder:
         starts = np.array([node.start for node in self._nodes], dtype=np.int64)
         return float(np.array([0.0, *self._sum_lengths])[starts.searchsorted(ids, "right")].max(initial=0.0))
 
-    def _into_bias(self, ids: Ids, shifts: Reals) -> Ids | None:
+    def _into_bias(self, ids: Ids, shifts: Reals, dtype: np.dtype[Any]) -> Ids | None:
         """A copy of the product that `ids` is the whole of, with `shifts` in its bias."""
         if not ids.size or ids.min() < self._inputs:
             return None
         node = self._nodes[self._index(int(ids.min()))]
         if not isinstance(node, Linear) or node.roundings <= 1 or node.floor > -np.inf or node.ceiling < np.inf:
             return None
-        if not np.array_equal(np.sort(ids, axis=None), np.arange(node.start, node.stop)):
+        whole = np.array_equal(np.sort(ids, axis=None), np.arange(node.start, node.stop))
+        if not whole or node.precision is not self.precision(dtype):
             return None
         shift = np.empty(node.bias.shape)
         shift.flat[ids - node.start] = shifts

@@ -14,6 +14,7 @@ from interlock.gates.prover.lowering import Lowered, lower
 from interlock.gates.prover.program import Unsupported
 
 _OWN_INPUT = "interlock.prover/alone/"
+_SHAPES = ("Shape", "Size")
 
 
 class Exposed:
@@ -28,7 +29,7 @@ class Exposed:
             name: tensor
             for name, tensor in lowered.computed.items()
             if name in self._makers
-            and (self._needed[tensor.ids].any() if isinstance(tensor, Symbolic) else self._makers[name] == "Shape")
+            and (self._needed[tensor.ids].any() if isinstance(tensor, Symbolic) else self._makers[name] in _SHAPES)
         }
         outputs = {value.name for value in model.graph.output}
         more = [helper.make_empty_tensor_value_info(name) for name in self._tensors if name not in outputs]

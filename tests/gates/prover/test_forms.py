@@ -36,6 +36,8 @@ CONSTANTS = {
     "signed": np.int8(0),
     "zeros": np.zeros(4, np.int8),
     "w8": np.arange(-120, 120, 15, dtype=np.int8).reshape(4, 4),
+    "u8": np.ones((4, 4), np.uint8),
+    "top32": np.int32(2**31 - 1),
     "b32": np.int32([5, 6, 7, 8]),
     "h2048": np.float16(2048),
     "h1": np.float16(1),
@@ -162,6 +164,7 @@ def test_a_function_that_inlining_would_change_is_refused(domain, name, rest, ca
         ("h = Cast<to=10>(x); s = ReduceLogSumExp(h); t = Cast<to=1>(s)", 1000, 1),
         ('t = ai.onnx.ml.Normalizer<norm="L2">(x)', 0, 3e-19),
         ("n = Neg(c); r = Relu(x); z = Neg(r); t = Pow(z, n)", -5, 1),
+        (DATA + "m = MatMulInteger(q, u8); a = Add(m, top32); t = Cast<to=1>(a)", 0, 2),
         (WEIGHTS + "u = Mul(v, one); t = MatMul(x, u)", 0, 2),
         (
             WEIGHTS + "q = QuantizeLinear(x, fine, zero16); d = DequantizeLinear(q, fine, zero16); t = MatMul(d, v)",
