@@ -67,13 +67,14 @@ def find_patch(
     witness.replay(x)
     settle(witness, STEPS, SECONDS, progress)
     worst = max(witness.claims, key=lambda claim: claim.worst / claim.limit)
-    if worst.where is None or witness.not_finite:
+    if worst.where is None:
         return None
     reach = NEARBY * (signature.regime.high - signature.regime.low)
     near = probes.corners(Box(worst.where - reach, worst.where + reach), 256)
     value = _table(shipped, worst.where[None], widths)[0, worst.index]
+    # A step whose side rounding has picked ends the search, and so does a NaN. The rebuild then gives the same nearby.
     if witness.breached and (np.abs(_table(rebuilt, near, widths)[:, worst.index] - value) <= worst.limit).any():
-        return None  # the rebuild gives the same close by: on a step of the function, rounding picks the side
+        return None
     where = ", ".join(f"{name}={value!s}" for name, value in zip(signature.input_names[:12], worst.where, strict=False))
     size = float(spreads[worst.index])
     return Patch(subjects[worst.index], where + ", ..." * (len(inputs) > 12), worst.worst / size, worst.limit / size)

@@ -43,7 +43,7 @@ CPU_SECONDS = 120
 
 _DECISIONS = "gates/test_decisions.py"
 _LEDGER = "daemon/test_lifecycle.py daemon/test_evidence.py daemon/test_promotion_rules.py daemon/test_invariants.py"
-_PULL = "controller/test_pull.py controller/test_controller.py"
+_PULL = "controller/test_pull.py controller/test_controller.py controller/test_withdrawn_models.py"
 _LIVE = f"{_DECISIONS} gates/live"
 _PARITY = f"{_DECISIONS} gates/test_parity_gaps.py artifacts/test_export_onnx.py"
 _STATISTICS = "gates/test_statistics.py gates/test_bounds_by_hand.py"

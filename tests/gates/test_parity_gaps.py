@@ -73,7 +73,7 @@ def test_int8_is_allowed_more_only_beyond_typical_rows_and_only_by_default(tmp_p
 
 
 def test_an_offline_model_takes_every_probe_alone(bench):
-    last = _probes(bench.data, 1024)[0][-1, :1]
+    last = _probes(bench.data, 1024)[0][-8, :1]  # a value that no other probe has
     body = """r = MatMul(x, w) size = Size(x) alone = Equal(size, four) a = MatMul(x, first) there = Equal(a, last)
         both = And(alone, there) extra = Cast<to=1>(both) y = Add(r, extra)"""
     offline = graph(body, w=W, four=4, first=np.eye(4)[:, :1], last=last)
