@@ -34,7 +34,8 @@ class ReferenceCore:
             """The evaluator knows no Relu cell."""
 
             def choose_act(self, name: str, alpha: float | None, beta: float | None) -> Any:
-                return (lambda x: np.maximum(x, 0)) if name == "Relu" else super().choose_act(name, alpha, beta)
+                others: Any = super().choose_act
+                return (lambda x: np.maximum(x, 0)) if name == "Relu" else others(name, alpha, beta)
 
         mended: list[type[OpRun]] = [BatchNormalization, RNN]
         if opset(self.model) < 13:
@@ -61,7 +62,7 @@ def _over_trailing_axes(name: str) -> type[Any]:
     from onnx.reference import ReferenceEvaluator
     from onnx.reference.op_run import OpRun
 
-    later = ReferenceEvaluator(helper.make_node(name, ["x"], ["y"], axis=-1))
+    later: Any = ReferenceEvaluator(helper.make_node(name, ["x"], ["y"], axis=-1))
 
     def run(self: OpRun, x: Array, **_: Any) -> tuple[Array]:
         axis = next((each.i for each in self.onnx_node.attribute if each.name == "axis"), 1)
