@@ -1,10 +1,11 @@
-"""The watch on the incumbent's latest error, coverage, breaches and drift, and its age. A failed check is an alert."""
+"""The watch on the incumbent's latest error, coverage, breaches, hazards, drift and age. A failed check is an alert."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from interlock.controller.signature import Mask
+from interlock.controller.traffic import Batch
 from interlock.gates.live.bench import Bench
 from interlock.gates.live.checks import enough
 from interlock.gates.live.judge import Judge, progress
@@ -13,6 +14,7 @@ from interlock.gates.live.tallies import duration
 from interlock.gates.result import Check, Findings
 
 PARTS = (4, 16)
+HAZARD_STANDS = 86400.0  # in seconds, as a fast loop would push a hazard out of the window before anyone saw it
 
 
 class WatchJudge(Judge):
@@ -21,6 +23,12 @@ class WatchJudge(Judge):
     def __init__(self, bench: Bench) -> None:
         super().__init__(bench, window=bench.slot.watch.window)
         self._breached = Series((), bench.slot.watch.window)
+        self._hazard: tuple[float, str] | None = None  # when the latest was heard of, and where it was
+
+    def add(self, controller: str, batch: Batch, received: float, recorded: bool = False) -> None:
+        if batch.hazard is not None and batch.hazard.any():
+            self._hazard = received, f"{controller} reported a hazard at step {batch.step[batch.hazard][-1]}"
+        super().add(controller, batch, received, recorded)
 
     def note_breaches(self, breached: Mask) -> None:
         self._breached.add(breached.astype(np.float64))
@@ -37,8 +45,11 @@ class WatchJudge(Judge):
             amounts.append(self.outcomes_check(policy.min_outcomes))
             if amounts[-1].passed:
                 checks += self._scores()
-        # Drift and age say that a model may be stale, and a breach that it is stopped: not that an older one is better.
+        # The other checks say that a model is stale, stopped or under suspicion: not that an older one is better.
         rollback = policy.rollback and Findings(checks).status == "fail"
+        if self._hazard and now - self._hazard[0] < HAZARD_STANDS:
+            message = f"{self._hazard[1]}; find out whether the model caused it"
+            checks.insert(0, Check("watch.hazard", False, message))
         if self._breached.rows:
             checks.append(self._envelope())
         drifts = self.drift.per_input(slot.signature, self.bench.training)

@@ -126,6 +126,16 @@ def test_the_alert_on_a_runtime_error_clears_after_a_window_without_one():
     assert not failed(verdict(judge, calm[1]))
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_a_hazard_under_the_promoted_model_alerts_for_a_day_and_never_rolls_back(late):
+    judge, batch = watch(rollback=True), steps(ROWS, hazard=None if late else STEP == 7)
+    report = Batch(batch.stream, np.array([7]), hazard=np.array([late]))
+    result = verdict(judge, batch, report, steps(5000, seed=8))
+    assert (failed(result), result.evidence["rollback"]) == ({"watch.hazard"}, False)
+    assert "arm reported a hazard at step 7" in check(result, "watch.hazard").message
+    assert [judge.result(now).status for now in (86_000, 87_000)] == ["fail", "pass"]
+
+
 def test_drift_and_age_alert_and_never_roll_back():
     batch = steps(measured=None)
     result = verdict(
