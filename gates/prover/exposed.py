@@ -1,14 +1,17 @@
 """Checks the prover's model of each node against the runtime. At the outputs, a clamp can hide that they differ."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import helper
 
 from interlock.controller.runner import ModelError, open_session
 from interlock.controller.signature import Floats
-from interlock.gates.prover.builder import Symbolic
+from interlock.gates.prover.builder import Symbolic, Tensor
 from interlock.gates.prover.intervals import Bounds, propagate
 from interlock.gates.prover.lowering import Lowered, lower
 from interlock.gates.prover.program import Unsupported
@@ -47,14 +50,19 @@ class Exposed:
         except Exception as error:  # The runtime's errors share no base class.
             raise Unsupported(f"a check of its own, which ONNX Runtime cannot run ({error})") from error
         for (name, ours), seen in zip(self._tensors.items(), results, strict=False):
-            if seen.shape != ours.shape or not (
-                bounds.admit(ours.ids[needed := self._needed[ours.ids]], seen[needed].astype(np.float64))
-                if isinstance(ours, Symbolic)
-                else np.array_equal(seen, ours)
-            ):
+            if seen.shape != ours.shape or not self._agree(ours, seen, bounds):
                 raise Unsupported(
                     f"a check of its own: ONNX Runtime's {name!r} is not what {self._makers[name]} defines"
                 )
+
+    def _agree(self, ours: Tensor, seen: NDArray[Any], bounds: Bounds) -> bool:
+        if not isinstance(ours, Symbolic):
+            return np.array_equal(seen, ours)
+        if seen.dtype == np.float16:  # As an output it is rounded, whatever it was computed in.
+            with np.errstate(over="ignore"):
+                bounds = replace(bounds, low=bounds.low.astype(seen.dtype), high=bounds.high.astype(seen.dtype))
+        needed = self._needed[ours.ids]
+        return bounds.admit(ours.ids[needed], seen[needed].astype(np.float64))
 
 
 def compare_nodes_alone(model: onnx.ModelProto, lowered: Lowered, feed: Mapping[str, Floats]) -> None:

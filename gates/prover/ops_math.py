@@ -34,8 +34,8 @@ def _curve(call: Call) -> Tensor:
 @operator("Softplus")
 def _softplus(call: Call) -> Tensor:
     b = call.builder
-    if b.machine and call.x.dtype == np.float64:
-        # The runtime has no kernel for this type, and runs the standard's formula, which overflows.
+    if b.machine and call.x.dtype != np.float32:
+        # The runtime may have no kernel for this type, and run the standard's formula, which overflows.
         return b.curve(curves.LOG, b.affine(b.curve(curves.EXP, call.x), 1.0, 1.0))
     return b.curve(curves.SOFTPLUS, call.x)
 

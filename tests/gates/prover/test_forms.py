@@ -160,6 +160,7 @@ def test_a_function_that_inlining_would_change_is_refused(domain, name, rest, ca
         (DATA + "m = Identity(d);" + AGAIN, 0, 2),
         ("n = Neg(step); r = Relu(x); q = QuantizeLinear(r, n); t = DequantizeLinear(q, n)", 0, 2),
         ("d = Cast<to=11>(x); s = Softplus(d); t = Cast<to=1>(s)", 1000, 1),
+        ("d = Cast<to=10>(x); s = Softplus(d); t = Cast<to=1>(s)", 1000, 1),
         ("d = Cast<to=11>(x); s = Selu(d); t = Cast<to=1>(s)", 0, 2),
         ("h = Cast<to=10>(x); s = ReduceLogSumExp(h); t = Cast<to=1>(s)", 1000, 1),
         ('t = ai.onnx.ml.Normalizer<norm="L2">(x)', 0, 3e-19),
@@ -177,7 +178,7 @@ def test_a_function_that_inlining_would_change_is_refused(domain, name, rest, ca
     ],
 )
 def test_the_bounds_cover_what_the_runtime_really_does(body, centre, spread):
-    model = build(body, opset=18 if "to=11" in body else 21)  # Where the runtime expands these for float64.
+    model = build(body, opset=18 if "d = Cast" in body else 21)  # There the runtime expands these into formulas.
     session, result = open_session(model.SerializeToString()), lowered(model)
     for x in np.random.default_rng(0).normal(centre, spread, (12, 4)).astype(np.float32):
         bounds = propagate(result.program, x.astype(float), x.astype(float))

@@ -12,7 +12,18 @@ from interlock.gates.prover.program import Unsupported
 
 SCHEMAS = {schema.name: schema for schema in onnx.defs.get_all_schemas() if schema.name in OPERATORS}
 # These need inputs that fit together in ways that chance seldom finds, and have cases in test_soundness.py.
-LEFT_OUT = ("Constant", "If", "GatherND", "MatMulInteger", "QLinearMatMul", "Scatter", "Tree", "SVM", "Linear")
+LEFT_OUT = (
+    "Constant",
+    "If",
+    "Imputer",
+    "GatherND",
+    "MatMulInteger",
+    "QLinearMatMul",
+    "Scatter",
+    "Tree",
+    "SVM",
+    "Linear",
+)
 NAMES = sorted(name for name in SCHEMAS if not name.startswith(LEFT_OUT))
 SCALES = [1.0, 1.0, 1.0, 6.0, 40.0, 1e-44, 1e-23, 1e-18, 1e-6, 300.0, 1e5, 1e10, 2e19, 2e38]
 WORDS = {

@@ -5,9 +5,10 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import numpy_helper
 from prover_graphs import graph
 
-from interlock.controller.runner import open_session
+from interlock.controller.runner import ModelError, open_session
 from interlock.gates.prover import attack, clamps, curves
 from interlock.gates.prover.exposed import Exposed
 from interlock.gates.prover.intervals import propagate
@@ -200,14 +201,25 @@ CASES = {
 INEXACT = ("quantis", "QLinear", "half precision", "TreeEnsembleClassifier [0, 1]")
 
 
-def build(body):
+def build(body, dtype=np.float32):
+    """The body works in `dtype`."""
     opset = 24 if "Swish<" in body or "RMSNorm" in body else 21
-    return graph(body + "; y = Reshape(t, row)", WIDTH, batch=1, opset=opset, **CONSTANTS)
+    if dtype is not np.float32:
+        to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        body = (
+            body.replace("Identity(x)", f"Cast<to={to}>(x)").replace(" t = Add(", " sum = Add(")
+            + "; t = Cast<to=1>(sum)"
+        )
+    model = graph(body + "; y = Reshape(t, row)", WIDTH, batch=1, opset=opset, **CONSTANTS)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(dtype), tensor.name))
+    return model
 
 
 class Subject:
-    def __init__(self, body):
-        model = build(body)
+    def __init__(self, body, dtype=np.float32):
+        model = build(body, dtype)
         self.session = open_session(model.SerializeToString())
         lowered = lower(model, {"x": (1, WIDTH)}, ["y"], machine=True)
         self.program, self.outputs = lowered.program, lowered.outputs["y"]
@@ -319,6 +331,25 @@ def test_random_graphs(names, sources, seed):
 @given(*_GRAPHS)
 def test_many_random_graphs(names, sources, seed):
     check_graph(names, sources, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_random_graphs_in_other_types(dtype):
+    random, checked = np.random.default_rng(0), 0
+    parts = [
+        name for name, body in SAME_SHAPE.items() if not any(word in body for word in ("Cast", "Quantize", ".ml."))
+    ]
+    for _ in range(400):
+        names = random.choice(parts + ["Sub", "Identity", "Gather", "Max"] * 6, random.integers(2, 6))
+        try:
+            subject = Subject(chained(names, random.choice([0, 0, 1, 2], 8)), dtype)
+        except ModelError:  # The runtime has no kernel of this type.
+            continue
+        checked += 1
+        for low, high in boxes(random, 5):
+            subject.check(low, high, random)
+    assert checked > 100
 
 
 CURVES = "Tanh Sigmoid Exp Log Sqrt Sin Cos Erf Softplus Elu Gelu Silu Atan Softsign"
