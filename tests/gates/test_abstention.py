@@ -90,3 +90,25 @@ def test_a_slot_with_nothing_outside_its_regime_is_refused(tmp_path):
     fields = make_slot(tmp_path).model_dump(exclude_unset=True)
     with pytest.raises(ValidationError, match="`regime` is narrower than its `range`"):
         SlotPolicy(**fields | {"inputs": [{"name": name, "range": [-1, 1]} for name in "ab"]})
+
+
+def test_detection_is_held_by_its_bound(tmp_path):
+    policy = make_slot(tmp_path).gates.abstention
+    caught = np.arange(100) <= 100 * policy.min_ood_detection
+    slot = make_slot(tmp_path, ood={"a": 2.0 * caught, "b": np.linspace(-1, 1, 100)})
+    assert failed(run("abstention", slot, regressor())) == {"abstention.ood"}
+
+
+def test_false_abstention_is_held_by_its_bound(tmp_path):
+    candidate = regressor(abstain=f"Cast(Greater({SIZE}, 0.98))")
+    seen = run("abstention", make_slot(tmp_path), candidate).evidence["inside"]["value"]
+    slot = make_slot(tmp_path, gates={"abstention": {"max_false_abstention": 1.01 * seen}})
+    result = run("abstention", slot, candidate)
+    assert (result.status, failed(result)) == ("fail", {"abstention.false_abstention"})
+
+
+@pytest.mark.parametrize(("flag", "status"), [(f"Cast({OUTSIDE})", "blocked"), ("1.0", "fail")])
+def test_a_few_familiar_rows_pass_no_model_and_blame_only_a_plainly_useless_one(tmp_path, flag, status):
+    waived = {gate: {"waive": "no labelled data"} for gate in ("accuracy", "calibration")}
+    slot = make_slot(tmp_path, gates=waived, train=plant(12, 1), holdout=None)
+    assert run("abstention", slot, regressor(abstain=flag)).status == status

@@ -221,3 +221,19 @@ def test_no_holdout_cell_is_in_the_result(tmp_path, gate):
 def test_a_slot_that_lacks_what_a_gate_needs_is_refused(tmp_path, settings, cause):
     with pytest.raises(ValidationError, match=cause):
         make_slot(tmp_path, **settings)
+
+
+def test_the_holdout_is_counted_again_for_a_narrower_regime(tmp_path):
+    case = make_case(slot := make_slot(tmp_path), regressor())
+    assert accuracy.judge(case, slot.gates.accuracy).status == "pass"
+    inputs = [{"name": name, "range": [-5, 5], "regime": [0, 0.2]} for name in "ab"]
+    narrower = type(slot)(**slot.model_dump(exclude_unset=True) | {"inputs": inputs})
+    assert "different rows inside the regime" in said(accuracy.judge(replace(case, slot=narrower), slot.gates.accuracy))
+
+
+def test_a_rare_class_that_is_always_found_blocks_and_blames_nobody(tmp_path):
+    rows = plant(3000, 2)
+    holdout = {name: cells[np.argsort(3 * rows["a"] + rows["b"])[np.r_[:1000, -5:0]]] for name, cells in rows.items()}
+    holdout["y"] = (np.arange(1005) >= 1000).astype(int)
+    slot = make_slot(tmp_path, "classification", {"accuracy": {"min_recall": 0.8}}, holdout=holdout)
+    assert "the class 'yes' has 5 rows" in said(run("accuracy", slot, classifier()))

@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 from scored_models import OUTSIDE, classifier, failed, make_slot, model, plant, regressor, run, said
 
+from interlock.gates.calibration import _in_band, _Point
+from interlock.gates.statistics.blocks import Estimate
+
 LOGIT = "Add(Mul(6.0, a), Mul(2.0, b))"
 
 
@@ -112,3 +115,9 @@ def test_a_region_that_the_wide_interval_misses_fails_its_own_check(tmp_path):
 def test_a_bin_far_from_its_confidence_fails_its_own_check(tmp_path):
     result = run("calibration", make_slot(tmp_path, "classification"), classifier(shift=4.0))
     assert "calibration.reliability" in failed(result)
+
+
+@pytest.mark.parametrize(("low", "value", "passed"), [(0.82, 0.85, True), (0.79, 0.82, False), (0.5, 0.9, False)])
+def test_too_little_coverage_is_judged_by_its_bound(low, value, passed):
+    points = [_Point(0.5, Estimate(0.5, 0.49, 0.51), 500), _Point(0.9, Estimate(value, low, value + 0.03), 500)]
+    assert _in_band("calibration.coverage", "y", points, 0.1, "").passed is passed
