@@ -9,6 +9,7 @@ from scored_models import NOISE, classifier, failed, make_case, make_slot, model
 from interlock.artifacts.dataset import table as dataset_table
 from interlock.controller.binding import State
 from interlock.gates import accuracy
+from interlock.gates.accuracy_errors import Losses
 
 GATES = ["accuracy", "calibration", "abstention"]
 
@@ -71,8 +72,8 @@ def test_a_model_that_is_right_only_at_the_holdouts_batch_size_fails(tmp_path, b
 def test_a_slice_may_not_get_worse_though_the_whole_gets_better(tmp_path):
     candidate, incumbent = regressor("Mul(0.2, Cast(Greater(a, 0.9)))"), regressor("0.08")
     assert run("accuracy", make_slot(tmp_path), candidate, incumbent=incumbent).status == "pass"
-    result = run("accuracy", with_policy(tmp_path, slices=["a > 0.9", "y < 0"]), candidate, incumbent=incumbent)
-    assert [check.subject for check in result.checks if not check.passed] == ["y in a > 0.9"]
+    result = run("accuracy", with_policy(tmp_path, slices=["a >= 0.9", "y < 0"]), candidate, incumbent=incumbent)
+    assert [check.subject for check in result.checks if not check.passed] == ["y in a >= 0.9"]
     assert run("accuracy", with_policy(tmp_path, slices=["a > 3"]), candidate, incumbent=incumbent).status == "blocked"
 
 
@@ -237,3 +238,11 @@ def test_a_rare_class_that_is_always_found_blocks_and_blames_nobody(tmp_path):
     holdout["y"] = (np.arange(1005) >= 1000).astype(int)
     slot = make_slot(tmp_path, "classification", {"accuracy": {"min_recall": 0.8}}, holdout=holdout)
     assert "the class 'yes' has 5 rows" in said(run("accuracy", slot, classifier()))
+
+
+@pytest.mark.parametrize("is_classifier", [False, True])
+def test_a_model_that_is_worse_by_just_the_margin_on_every_block_has_the_margin_as_its_bound(is_classifier):
+    theirs = np.random.default_rng(0).uniform(10, 50, 32)
+    sums = np.stack([theirs + 10 if is_classifier else 1.1**2 * theirs, theirs], axis=1)[:, :, None]
+    losses = Losses(sums=sums, counts=np.full(32, 100.0), grouped=True, classifier=is_classifier)
+    assert losses.excess(1, 0, 0.1, 0.99) == pytest.approx((0.1, 0.1))
