@@ -50,7 +50,9 @@ class Scale:
         self.signature, self.x, self.kinds, self.limit = signature, x, kinds, limit
         role_of = np.array([role for role, table in roles.items() for _ in table.T])
         self.flags = role_of == "abstain"
-        self.subjects = [subject_of(signature, role, at) for role, table in roles.items() for at in range(table.shape[1])]
+        self.subjects = [
+            subject_of(signature, role, at) for role, table in roles.items() for at in range(table.shape[1])
+        ]
         size = np.where(np.isfinite(wanted), np.abs(wanted), 0)
         if (logits := role_of == "logits").any():
             size[:, logits] = size[:, logits].max(axis=1, keepdims=True)
