@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -59,10 +59,11 @@ class TorchCore:
     def tensors(self, feeds: Tensors) -> list[torch.Tensor]:
         return [torch.from_numpy(feeds[port.name]) for port in self.ports]
 
-    def run(self, feeds: Tensors) -> Tensors:
+    def run(self, feeds: Tensors, each_alone: bool = False) -> Tensors:
         try:
             with torch.no_grad():
-                outputs = self.call(*self.tensors(feeds))
+                tensors = self.tensors(feeds)
+                outputs = torch.vmap(self.call)(*(t[:, None] for t in tensors)) if each_alone else self.call(*tensors)
             return {name: tensor.detach().to(torch.float64, copy=True).numpy() for name, tensor in outputs.items()}
         except Exception:
             shapes = ", ".join(f"{port.dtype} {list(feeds[port.name].shape)}" for port in self.ports)
@@ -128,6 +129,30 @@ class TorchCore:
             raise _not_repeatable()
         if self.hidden:
             self.wiring = replace(self.wiring, batch=self.wiring.batch or 1)
+
+
+@dataclass(frozen=True)
+class EachAlone:
+    """Takes many rows in one call, and shows the model a batch of one for each, so that no row can sway another."""
+
+    core: TorchCore
+
+    @property
+    def ports(self) -> Sequence[Port]:
+        return self.core.ports
+
+    @property
+    def possible(self) -> bool:
+        """Only an exported program is known to hold nothing but torch's operators."""
+        core, wiring = self.core, self.core.wiring
+        plain = wiring.batch in (None, 1) and all(feed.batched for feed in wiring.feeds)
+        return core.program is not None and plain and not core.recurrent
+
+    def run(self, feeds: Tensors) -> Tensors:
+        return self.core.run(feeds, each_alone=True)
+
+    def reset(self) -> None:
+        self.core.reset()
 
 
 def flatten(result: Any) -> dict[str, torch.Tensor]:

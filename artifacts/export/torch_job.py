@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ import numpy as np
 
 from interlock.artifacts.candidate import Manifest
 from interlock.artifacts.errors import BadCandidate
-from interlock.artifacts.export.torch_core import TorchCore
+from interlock.artifacts.export.torch_core import EachAlone, TorchCore
 from interlock.artifacts.export.torch_export import to_onnx
 from interlock.artifacts.export.torch_load import load
-from interlock.artifacts.export.wiring import Array, drive, state_outputs
+from interlock.artifacts.export.wiring import Array, Tensors, drive, state_outputs
+
+MAPPED_ROWS = 256
 
 
 def answer(folder: Path) -> dict[str, Any]:
@@ -37,7 +40,7 @@ def _evaluate(
     if size > 1 and (core.recurrent or core.wiring.batch):
         return None
     try:
-        outputs = drive(core, core.wiring, manifest, x, size, steps)
+        outputs = _drive(core, manifest, x, size, steps)
     except BadCandidate:
         if size == 1:
             raise
@@ -46,6 +49,13 @@ def _evaluate(
         del outputs[name]
     np.concatenate(list(outputs.values()), axis=1).tofile(path)
     return {name: table.shape[1] for name, table in outputs.items()}
+
+
+def _drive(core: TorchCore, manifest: Manifest, x: Array, size: int, steps: int) -> Tensors:
+    if size == 1 and (alone := EachAlone(core)).possible:
+        with suppress(BadCandidate):  # vmap refuses some operators, such as those whose shape depends on a value
+            return drive(alone, core.wiring, manifest, x, MAPPED_ROWS)
+    return drive(core, core.wiring, manifest, x, size, steps)
 
 
 def main(folder: Path, home: str) -> None:

@@ -10,6 +10,9 @@ from candidate_bench import Bench, X, failures, graph, linear, mlp, program, scr
 from torch import nn
 
 from interlock.artifacts.errors import Incomplete
+from interlock.artifacts.export.behaviour import observe
+from interlock.artifacts.export.offline import Pass
+from interlock.artifacts.export.pipeline import open_copy
 from interlock.gates.sequence import Hearing, judge_candidate
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -125,6 +128,24 @@ def test_a_scripted_branch_on_the_whole_batch_is_run_row_by_row_and_fails_parity
     wanted = np.where(X.sum(axis=1, keepdims=True) > 0, X[:, :2], -X[:, 2:])
     np.testing.assert_array_equal(export.model.predict(X).command, wanted)
     assert list(failures(bench.gate("parity", export))) == ["parity.batch"]
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return x[:, :2] - x[:, 2:].mean(dim=0)
+
+
+class Picking(nn.Module):
+    def forward(self, x):
+        return x[:, :2] + x[x > 0].sum()
+
+
+@pytest.mark.parametrize("module", [Centred(), Picking()], ids=["vmap takes it", "vmap refuses it"])
+def test_a_program_meets_each_probe_alone(bench, module):
+    candidate = open_copy(bench.candidate({"m.pt2": program(module)}), bench.fresh())
+    said = observe(candidate, X, [Pass(len(X), 1)], bench.slot, bench.fresh(), "parity").passes[0]
+    wanted = torch.cat([module(row[None]) for row in torch.from_numpy(X)])
+    np.testing.assert_allclose(said["value"], wanted, atol=1e-6)
 
 
 def test_parity_that_ran_beside_the_other_gates_fails_in_its_own_place(bench):
