@@ -55,11 +55,11 @@ class Model:
         state = self.binding.state
         return None if state is None else np.tile(np.array(state.initial, dtype=np.float32), (rows, 1))
 
-    def step(self, x: Floats, state: Floats | None = None) -> tuple[Prediction, Floats | None]:
+    def step(self, x: Floats, state: Floats | None = None, batch: int = BATCH_ROWS) -> tuple[Prediction, Floats | None]:
         """Independent rows, each from its own state (by default the initial one). Also gives the next states."""
         x = np.ascontiguousarray(x, dtype=np.float32)
         state = self.initial_state(len(x)) if state is None else np.ascontiguousarray(state, dtype=np.float32)
-        size = 1 if self.binding.single_row else BATCH_ROWS
+        size = 1 if self.binding.single_row else batch
         batches = [
             self._run(x[at : at + size], None if state is None else state[at : at + size])
             for at in range(0, len(x), size)

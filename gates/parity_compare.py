@@ -18,7 +18,6 @@ from interlock.artifacts.export.offline import Pass
 from interlock.artifacts.export.pipeline import NARROWED, disk_faults
 from interlock.artifacts.export.wiring import Array, Tensors
 from interlock.artifacts.slot import Slot
-from interlock.controller.prediction import Prediction
 from interlock.controller.runner import BATCH_ROWS, Model
 from interlock.gates.case import Case
 from interlock.gates.parity_gaps import Gap, Scale, lost
@@ -164,7 +163,7 @@ def _probes(data: Dataset, rows: int) -> tuple[Array, Array]:
 def _run(model: Model, x: Array, size: int) -> Tensors:
     if model.binding.state is not None:
         return dict(model.predict(x, np.arange(len(x)) % SEQUENCE_STEPS == 0).tensors)
-    return dict(Prediction.joined([model.predict(x[at : at + size]).tensors for at in range(0, len(x), size)]).tensors)
+    return dict(model.step(x, batch=size)[0].tensors)
 
 
 def _table(tensors: Tensors, order: list[str]) -> Array:
