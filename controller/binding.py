@@ -8,9 +8,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, Self
-
-Role = Literal["value", "sigma", "abstain", "logits", "probabilities", "confidence"]
+from typing import Any, Self
 
 
 @dataclass(frozen=True)

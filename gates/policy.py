@@ -57,10 +57,6 @@ class Gates(Schema):
     def sequence(self) -> dict[str, GatePolicy]:
         return {name: policy for name, policy in self if policy is not None}
 
-    @property
-    def waivers(self) -> dict[str, str]:
-        return {name: policy.waive for name, policy in self.sequence.items() if policy.waive}
-
     @model_validator(mode="after")
     def _a_named_gate_is_on(self) -> Self:
         for name in self.model_fields_set:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,11 +60,6 @@ class Reliability:
     rows: Doubles
     confidence: Doubles
     right: Doubles
-
-    @classmethod
-    def of(cls, confidence: Floats, right: NDArray[Any], bins: int) -> Self:
-        index = confidence_bins(confidence, bins)
-        return cls(*(np.bincount(index, each, bins).astype(np.float64) for each in (None, confidence, right)))
 
     @property
     def gaps(self) -> Doubles:

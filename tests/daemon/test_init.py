@@ -171,7 +171,8 @@ def test_an_environment_gives_a_slot_in_which_rollout_stands_in(init, tmp_path):
     assert yaml.safe_load(file.read_text())["inputs"][0]["range"] == [-4.8, 4.8]
     file.write_text(file.read_text().replace("FILL_IN", "[-20, 20]"))
     slot = load_slot(file)
-    assert slot.gates.waivers.keys() == {"accuracy", "calibration"} and slot.gates.rollout.horizon == 500
+    waived = {name for name, policy in slot.gates.sequence.items() if policy.waive}
+    assert waived == {"accuracy", "calibration"} and slot.gates.rollout.horizon == 500
     assert slot.signature.regime.contains(Dataset(slot).train.x).all()
     assert slot.gates.rollout.min_return == 475
     assert "in it: min_return" in init("--env", "Pendulum-v1")

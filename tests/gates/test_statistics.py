@@ -7,7 +7,7 @@ import pytest
 
 from interlock.gates.statistics.blocks import Blocks
 from interlock.gates.statistics.proportion import trials_needed, wilson, z_score
-from interlock.gates.statistics.scores import Reliability, brier, covered, crps
+from interlock.gates.statistics.scores import Reliability, brier, confidence_bins, covered, crps
 
 
 @pytest.fixture(scope="module")
@@ -15,11 +15,16 @@ def published(shared):
     return json.loads((shared / "calibration" / "known_answers.json").read_text())
 
 
+def binned(confidence, right, bins):
+    index = confidence_bins(confidence, bins)
+    return Reliability(*(np.bincount(index, each, bins).astype(np.float64) for each in (None, confidence, right)))
+
+
 def reliability(probs, labels, bins):
     probs, labels = np.array(probs, dtype=float), np.array(labels)
     if probs.ndim == 1:
-        return Reliability.of(probs, labels, bins)
-    return Reliability.of(probs.max(axis=1), probs.argmax(axis=1) == labels, bins)
+        return binned(probs, labels, bins)
+    return binned(probs.max(axis=1), probs.argmax(axis=1) == labels, bins)
 
 
 def test_ece_matches_the_published_values(published):
@@ -59,7 +64,7 @@ def test_debiasing_takes_off_chance_and_leaves_a_true_gap():
     random = np.random.default_rng(0)
     confidence = random.uniform(0.2, 1, (200, 1000))
     for gap in (0.0, 0.15):
-        curves = [Reliability.of(each, random.random(1000) < each - gap, 15) for each in confidence]
+        curves = [binned(each, random.random(1000) < each - gap, 15) for each in confidence]
         shares = [(curve, curve.right / np.maximum(curve.rows, 1)) for curve in curves]
         debiased = np.mean([curve.debiased_ece(p * (1 - p) / np.maximum(curve.rows - 1, 1)) for curve, p in shares])
         assert abs(debiased - gap) < 0.022
