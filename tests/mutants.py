@@ -46,6 +46,7 @@ _LEDGER = "daemon/test_lifecycle.py daemon/test_evidence.py daemon/test_promotio
 _PULL = "controller/test_pull.py controller/test_controller.py controller/test_withdrawn_models.py"
 _LIVE = f"{_DECISIONS} gates/live"
 _PARITY = f"{_DECISIONS} gates/test_parity_gaps.py artifacts/test_export_onnx.py"
+_TORCH = "artifacts/test_export_torch.py"
 _STATISTICS = "gates/test_statistics.py gates/test_bounds_by_hand.py"
 _GENERALISATION = "gates/test_generalisation.py"
 _REPRODUCIBILITY = "gates/test_reproducibility.py"
@@ -69,7 +70,7 @@ TARGETS = {
     "gates/abstention.py": ("judge _worst_of_each", "gates/test_abstention.py"),
     "gates/envelope.py": ("", "gates/test_envelope.py"),
     "gates/parity.py": ("judge", _PARITY),
-    "gates/parity_compare.py": ("within _stands_alone compare _measure _excuse_edges", _PARITY),
+    "gates/parity_compare.py": ("within _stands_alone compare _measure _excuse_edges", f"{_PARITY} {_TORCH}"),
     "gates/parity_gaps.py": ("lost shares gap", _PARITY),
     "gates/latency.py": ("bounding_rank _time", "gates/test_latency.py artifacts/test_export_onnx.py"),
     "gates/reproducibility.py": ("", _REPRODUCIBILITY),

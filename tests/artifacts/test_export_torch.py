@@ -295,7 +295,8 @@ def test_what_a_model_notes_and_never_acts_on_is_not_state(bench, start, note):
 def test_an_edge_file_that_froze_the_state_fails_parity(bench):
     frozen = graph("s = Gather<axis=1>(x, i) t = Tanh(s) y = Add(t, one)", i=[0, 1], one=1.0)
     export = bench.export(bench.candidate({"m.pt": script(Smoother()), "e.onnx": frozen}, edge="e.onnx"))
-    assert "keeps state" in failures(bench.gate("parity", export))["parity.typical"]
+    result = bench.gate("parity", export)
+    assert "keeps state" in failures(result)["parity.typical"] and result.evidence["sequence_steps"] == 32
 
 
 def test_state_passed_as_an_argument_is_carried(bench):
