@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from interlock.artifacts.export.graph import nodes, prune
+from interlock.artifacts.export.graph import nodes, prune, tensors
 from interlock.artifacts.opsets import opset
 
 DEFAULT_OPSET = 13
@@ -46,24 +46,26 @@ class Builder:
         unchanged = list(picks) == list(range(width))
         return tensor if unchanged else self.op("Gather", tensor, self.constant(picks, np.int64), axis=1)
 
-    def side_by_side(self, tensors: Sequence[str]) -> str:
-        return tensors[0] if len(tensors) == 1 else self.op("Concat", *tensors, axis=1)
+    def side_by_side(self, parts: Sequence[str]) -> str:
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=1)
 
     def cast(self, tensor: str, dtype: str) -> str:
         return self.op("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def fold(self, kind: str, tensors: Sequence[str]) -> str:
-        return reduce(lambda left, right: self.op(kind, left, right), tensors)
+    def fold(self, kind: str, parts: Sequence[str]) -> str:
+        return reduce(lambda left, right: self.op(kind, left, right), parts)
 
-    def mean(self, tensors: Sequence[str]) -> str:
-        return self.op("Div", self.fold("Add", tensors), self.constant(len(tensors)))
+    def mean(self, parts: Sequence[str]) -> str:
+        return self.op("Div", self.fold("Add", parts), self.constant(len(parts)))
 
     def include(self, model: ModelProto, prefix: str, feeds: dict[str, str]) -> None:
         """Each of the model's tensors is then `prefix` and its name. All that are included must have one opset."""
         used = {"" if node.domain == "ai.onnx" else node.domain for node in nodes(model)} | {""}
         self.opsets |= {domain: version for domain in sorted(used) if (version := opset(model, domain))}
         self.ir_version = max(self.ir_version, model.ir_version)
-        graph = onnx.compose.add_prefix_graph(model.graph, prefix)
+        # ONNX renames a subgraph before it has listed the stored tensors that the subgraph may read from outside.
+        stored = {tensor.name: prefix + tensor.name for tensor in tensors(model) if tensor.name}
+        graph = onnx.compose.add_prefix_graph(model.graph, prefix, name_map=stored)
         self.graph.node.extend(helper.make_node("Identity", [fed], [prefix + name]) for name, fed in feeds.items())
         self.graph.node.extend(graph.node)
         self.graph.initializer.extend(graph.initializer)

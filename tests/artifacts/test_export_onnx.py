@@ -244,6 +244,15 @@ def test_each_seed_is_exported_and_one_can_be_chosen(bench):
     assert bench.gate("parity", export.choose(1)).status == "pass"
 
 
+def test_a_wrapped_branch_still_reads_the_weights_outside_it(bench):
+    body = """s = ReduceSum<keepdims=0>(x) c = Greater(s, zero) y = If(c) <
+        then_branch = yes () => (float[1,2] p) { p = MatMul(x, w) },
+        else_branch = no () => (float[1,2] q) { q = MatMul(x, v) }>"""
+    branching = graph(body, "float[1,4] x", "float[1,2] y", zero=0.0, w=W, v=2 * W)
+    export = bench.faithful(bench.candidate({"m.onnx": branching}, output_scaling={"offset": 1, "scale": 1}))
+    assert said(export) == np.where(X.sum(axis=1, keepdims=True) > 0, 1, 2) * (X @ W) + 1
+
+
 def test_state_tensors_are_paired_by_name(bench):
     body = "p = MatMul(x, w) h_out = Tanh(p) c_out = Add(c_in, h_in) y = Add(c_out, h_out)"
     inputs, outputs = (
