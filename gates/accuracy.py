@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat, field_validator
 from interlock.artifacts.slot import Slot
 from interlock.artifacts.yamlfile import BadKey, Fraction
 from interlock.controller.rules import parse_rule
+from interlock.gates.accuracy_clocks import ages_well
 from interlock.gates.accuracy_errors import CANDIDATE, FIRST_BASELINE, TRIVIAL, Losses, Measured, measure, worst_bands
 from interlock.gates.case import Case
 from interlock.gates.holdout import HoldoutPolicy, census, holdout_of, obstacles, per_output, rows_needed
@@ -99,6 +100,7 @@ def judge(case: Case, policy: Policy) -> Findings:
         *_finds_each_class(case, policy, measured.slices[len(policy.slices) :]),
         *_beats_trivial(case, policy, measured),
         *_no_worse(case, policy, measured),
+        *ages_well(case, policy.limits(case.slot)),
     ]
     return Findings(checks, _evidence(case, policy, measured))
 

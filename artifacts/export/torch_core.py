@@ -95,7 +95,10 @@ class TorchCore:
             parameters = inspect.signature(self.module.forward).parameters.values()
             listed = [(p.name, p.default is not p.empty) for p in parameters if p.kind <= p.VAR_POSITIONAL]
         self.arity = len(listed)
-        count = max(sum(not optional for _, optional in listed), max(len(manifest.inputs), 1) + len(manifest.state))
+        fed = max(len(manifest.inputs), 1)
+        # Where no argument is left for it, an entry with no shape is about state in a buffer.
+        passed = [entry for entry in manifest.state if entry.shape or self.arity > fed]
+        count = max(sum(not optional for _, optional in listed), fed + len(passed))
         names = [name for name, _ in listed[:count]] + [f"argument_{at}" for at in range(len(listed), count)]
         weights = [*self.module.parameters(), *floats]
         dtype = str(weights[0].dtype).removeprefix("torch.") if weights else "float32"
