@@ -98,6 +98,7 @@ def record_trial(registry: Registry, candidate: Candidate, result: GateResult) -
     if result.status == "blocked" or outcome.items() <= now.trials.get(trial, {}).items():
         return
     body = outcome | {"trial": trial, "evidence": registry.state.store.put_json(result.to_json())}
+    registry.notes.save()  # or the decision would be shown beside the reading before it
     with ledger.transaction():
         ledger.append("trial", slot, body, now.id)
         if failures and trial != "watch":

@@ -12,6 +12,7 @@ from interlock.daemon import admission, promotion
 from interlock.daemon.lifecycle import TRANSITIONS, State
 from interlock.daemon.notes import Alert
 from interlock.daemon.verdicts import verdict_body
+from interlock.daemon.views import candidate_view
 from interlock.gates.result import Check, Findings, GateResult
 
 NARROWER = [{"name": "power", "unit": "MW", "limits": [0, 30]}]
@@ -180,3 +181,13 @@ def test_a_single_look_binds_the_holdout_to_one_model_and_one_policy_for_good(bo
         look("another policy", "a", ["rows"])
     with pytest.raises(BadEnvironment, match="looks are spent"):
         look("a policy", "b", ["rows"])
+
+
+def test_a_decision_is_never_shown_beside_the_reading_before_it(books):
+    books.judge(candidate := books.submit(1), True)
+    waiting = GateResult.of("shadow", Findings([Check.unjudged("shadow.samples", "too few")]))
+    promotion.record_trial(books.registry, books.ledger.find(candidate.id), waiting)
+    books.registry.notes.save()
+    books.end_trial(True)
+    view = candidate_view(books.ledger, books.state.store, books.ledger.find(candidate.id))
+    assert (view["awaits_approval"], view["trials"][0]["status"]) == (True, "pass")
