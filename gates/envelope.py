@@ -21,6 +21,8 @@ SEARCHED = "searched, not proved"
 _INPUTS_SHOWN = 8
 _CLAMP = "A final clamp fixes this, and `interlock guard` adds one"
 _SHARE = "End the model by clamping one output to what the others leave, less a margin for rounding"
+_NO_INDEXING = "; write indexing by a mask, such as `z[z > 3] = 3`, with torch.where"
+_FINITE_MASK = "; in attention, give a mask that adds -1e4, in place of `is_causal` or a boolean one"
 _OR_SEARCH = "Or the slot can say `require: search`"
 
 
@@ -93,7 +95,7 @@ def _finite(witness: "Witness", policy: Policy) -> Check:
     found = f"no output was NaN or infinite on {witness.tried:,} inputs"
     if policy.require == "search":
         return Check("envelope.searched", True, f"{found}: {SEARCHED} ({claim.obstacle})")
-    message = f"{found}, but that is not proved: {claim.obstacle}. {_operator_cure(claim)}. {_OR_SEARCH}"
+    message = f"{found}, but that is not proved: {claim.obstacle}. {_operator_cure(claim, witness)}. {_OR_SEARCH}"
     return Check("envelope.undecided", False, message)
 
 
@@ -129,12 +131,19 @@ def _limit(claim: "Claim", witness: "Witness", policy: Policy) -> Check:
         return check("envelope.searched", True, f"{name}: {found}: {SEARCHED} ({claim.obstacle})")
     reached = f", and only {within} {shown(bound, outward)} is proved" if np.isfinite(bound) else ""
     message = f"{name} is not proved to keep its limit: {claim.obstacle}{reached}; {found}"
-    cure = cure if np.isfinite(bound) else _operator_cure(claim)
+    cure = cure if np.isfinite(bound) else _operator_cure(claim, witness)
     return check("envelope.undecided", False, f"{message}. {cure}. {_OR_SEARCH}")
 
 
-def _operator_cure(claim: "Claim") -> str:
-    return "Build the model without that operator" if claim.unmodelled else "Clamp that operator's input"
+def _operator_cure(claim: "Claim", witness: "Witness") -> str:
+    import onnx
+
+    from interlock.artifacts.export.graph import nodes
+
+    kinds = {node.op_type for node in nodes(onnx.load_from_string(witness.model.onnx))}
+    if claim.unmodelled:
+        return "Build the model without that operator" + _NO_INDEXING * ("NonZero" in kinds)
+    return "Clamp that operator's input" + _FINITE_MASK * ({"Softmax", "MatMul"} <= kinds)
 
 
 def _evidence(claim: "Claim", signature: Signature) -> dict[str, Any]:

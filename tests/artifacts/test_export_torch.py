@@ -78,6 +78,12 @@ def test_dropout_and_batch_norm_saved_in_training_mode_run_in_eval(bench, save):
     assert export.model.binding.state is None
 
 
+@pytest.mark.parametrize("save", [lambda net: traced(net, (5, 4)), program], ids=["trace", "pt2"])
+def test_batch_norm_without_running_statistics_is_refused_as_such(bench, save):
+    net = nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), nn.Linear(4, 2))
+    assert "track_running_stats=True" in bench.refusal(bench.candidate({"m.pt": save(net)})).message
+
+
 def test_dropout_that_stays_on_is_refused(bench):
     folder, _ = bench.from_source("""
         class Net(nn.Linear):
@@ -243,6 +249,12 @@ def test_state_in_buffers_becomes_explicit(bench, save):
     model = bench.faithful(bench.candidate({"m.pt2": save})).model
     assert model.binding.state.initial == (1, 1)
     np.testing.assert_allclose(model.predict(X, np.arange(len(X)) == 0).command, smoothed(), atol=1e-6)
+
+
+@pytest.mark.parametrize("save", [script(Smoother()), program(Smoother(), batch=1)], ids=["script", "pt2"])
+def test_state_in_a_buffer_takes_its_declared_range(bench, save):
+    state = bench.faithful(bench.candidate({"m.pt": save}, state=[{"range": [-2, 3]}])).model.binding.state
+    assert (state.low, state.high) == ((-2, -2), (3, 3))
 
 
 def test_state_in_a_plain_attribute_of_a_factory_model_becomes_explicit(bench):
@@ -432,3 +444,23 @@ def test_torch_exports_at_the_slots_opset(tmp_path):
     for files in ({"m.pt": script(mlp())}, {"m.pt2": program(mlp())}):
         evidence = bench.faithful(bench.candidate(files)).evidence
         assert (evidence["opset"], evidence["ir_version"]) == (13, 7)
+
+
+class Attending(nn.Module):
+    def __init__(self, **mask):
+        super().__init__()
+        self.embed, self.mask = nn.Linear(1, 2), mask
+
+    def forward(self, x):
+        tokens = self.embed(x[:, None, :, None])
+        return nn.functional.scaled_dot_product_attention(tokens, tokens, tokens, **self.mask)[:, 0, 1].clamp(-9, 9)
+
+
+@pytest.mark.slow
+def test_causal_attention_is_told_of_a_mask_that_can_be_proved(bench):
+    causal, added = (
+        bench.gate("envelope", bench.export(bench.candidate({"m.pt2": program(Attending(**mask))})))
+        for mask in ({"is_causal": True}, {"attn_mask": torch.full((4, 4), -1e4).triu(1)})
+    )
+    assert "a mask that adds -1e4" in failures(causal)["envelope.undecided"]
+    assert added.status == "pass"
