@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 # Where to take PyTorch from, for a CPU build. Empty means pip's usual index.
 TORCH_INDEX ?=
 

@@ -127,7 +127,7 @@ class Candidate:
         """The files that a recipe must do without."""
         return [*self.manifest.model, *self.manifest.seeds, *filter(None, [self.manifest.edge])]
 
-    def with_model(self, name: str) -> "Candidate":
+    def with_model(self, name: str) -> Candidate:
         return Candidate(self.folder, self.manifest.model_copy(update={"model": (name,)}))
 
     def model_file(self, name: str) -> Path:
@@ -198,7 +198,7 @@ def _mlflow_model(folder: Path) -> Path:
         if "pytorch" in flavors:
             data = folder / _inside(flavors["pytorch"]["model_data"])
             return next(iter(sorted(data.glob("model.pt*"))), data / "model.pth")
-    except (BadConfig, LookupError, TypeError, ValueError, AttributeError):
+    except BadConfig, LookupError, TypeError, ValueError, AttributeError:
         raise Incomplete(
             "export.manifest", f"{MLFLOW_MANIFEST} does not say where in its folder the model is"
         ) from None

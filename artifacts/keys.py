@@ -71,7 +71,7 @@ def load_keys(folder: Path) -> Keys:
         vouched = keys.signer.public_key.keyid in keys.root.roles["targets"].keyids
     except OSError as error:
         raise BadEnvironment(f"{path}: {error.strerror}; releases cannot be signed without it") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RepositoryError):
+    except ValueError, LookupError, TypeError, AttributeError, RepositoryError:
         vouched = False
     if not vouched:
         raise BadEnvironment(f"{path} is damaged; restore it from a backup")

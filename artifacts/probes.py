@@ -29,7 +29,7 @@ def uniform(box: Box, count: int, seed: int = 0) -> Probes:
     return np.clip(rows.astype(np.float32), box.low, box.high)
 
 
-def typical(data: "Dataset", count: int, seed: int = 0) -> Probes:
+def typical(data: Dataset, count: int, seed: int = 0) -> Probes:
     """`count` rows of the slot's training table, held to the sensors' range; without one, uniform in the regime."""
     signature, train = data.slot.signature, data.train
     if train is None:

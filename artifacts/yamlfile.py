@@ -8,7 +8,7 @@ import difflib
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
@@ -150,8 +150,6 @@ Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_typed)]
 AnyCase = BeforeValidator(_lower)
 
-S = TypeVar("S", bound=BaseModel)
-
 
 @dataclass(frozen=True)
 class Document:
@@ -163,11 +161,11 @@ class Document:
     def read(cls, path: Path) -> Self:
         return cls(path, *read_yaml(path))
 
-    def over(self, base: "Document") -> "Document":
+    def over(self, base: Document) -> Document:
         """This document, with what it leaves out taken from `base`."""
         return Document(self.path, _merge(base.fields, self.fields), base.places | self.places)
 
-    def validate(self, schema: type[S]) -> S:
+    def validate[S: BaseModel](self, schema: type[S]) -> S:
         try:
             return schema.model_validate(self.fields)
         except ValidationError as error:
@@ -214,6 +212,6 @@ def _at(fields: Any, key: Key) -> Any:
     try:
         for part in key:
             fields = fields[part]
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         return None
     return fields

@@ -40,7 +40,7 @@ optimiser = torch.optim.Adam(net.parameters())
 for _ in range(200):
     net(torch.randn(256, 41)).square().mean().backward()
     optimiser.step()
-torch.jit.script(net).save("model.pt")
+torch.export.save(torch.export.export(net, (torch.zeros(1, 41),)), "model.pt2")
 """
 
 
@@ -71,7 +71,7 @@ def main(folder: Path) -> None:
     for width in (256, 1024):
         net = torch_mlp((41, width, width, 6))
         torch.export.save(torch.export.export(net, example, dynamic_shapes=free), folder / "model.pt2")
-        torch.jit.script(net).save(folder / "model.pt")
+        torch.jit._script.script(net).save(folder / "model.pt")
         theirs = median(partial(peer, folder / "model.pt2"))
         for name in ("model.pt2", "model.pt"):
             make = partial(export_candidate, folder / name, slot, data, folder)
@@ -81,7 +81,7 @@ def main(folder: Path) -> None:
 
     (candidate := folder / "candidate").mkdir()
     (candidate / "train.py").write_text(RECIPE)
-    (candidate / "candidate.yaml").write_text("model: model.pt\nrecipe: [python, train.py]\n")
+    (candidate / "candidate.yaml").write_text("model: model.pt2\nrecipe: [python, train.py]\n")
     command, env = [sys.executable, "-W", "ignore", "train.py"], os.environ | {"OMP_NUM_THREADS": "1"}
     theirs = median(partial(subprocess.run, command, cwd=candidate, env=env, check=True), 1)
     opened = export_candidate(candidate, slot, data, folder).candidate

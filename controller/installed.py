@@ -104,7 +104,7 @@ class Shelf:
             )
         except FileNotFoundError:
             return None
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             raise Refused(f"{path} is damaged; the next pull writes it again") from None
 
     def content(self, digest: str) -> bytes | None:

@@ -53,7 +53,7 @@ class Link(FetcherInterface):
             raise DownloadLengthMismatchError(f"{url} is longer than the {max_length} bytes that it may have")
         return content
 
-    def _fetch(self, url: str) -> Generator[bytes, None, None]:
+    def _fetch(self, url: str) -> Generator[bytes]:
         headers = {"Cache-Control": "no-cache"} if url.endswith("/timestamp.json") else {}
         if self._mirror is not None:
             return _request(self._mirror, "GET", url, headers)
@@ -62,7 +62,7 @@ class Link(FetcherInterface):
 
 def _request(
     pool: urllib3.PoolManager, method: str, url: str, headers: dict[str, str], body: bytes | None = None
-) -> Generator[bytes, None, None]:
+) -> Generator[bytes]:
     try:
         response = pool.request(method, url, body=body, headers=headers, redirect=False, preload_content=False)
         deadline = time.monotonic() + pool.connection_pool_kw["timeout"]

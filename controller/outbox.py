@@ -76,7 +76,7 @@ class Journal:
     outcomes: Ring
 
     @classmethod
-    def of(cls, model: str, signal_names: tuple[str, ...], parts: Mapping[str, slice], rows: int | None) -> "Journal":
+    def of(cls, model: str, signal_names: tuple[str, ...], parts: Mapping[str, slice], rows: int | None) -> Journal:
         width, outputs = parts["acted"].stop, parts["acted"].stop - parts["acted"].start
         rows = rows or max(16, BUFFER_BYTES // (4 * (width + outputs) + 2 * NOTE.size))
         return cls(model, signal_names, parts, Ring(width, rows), Ring(outputs, rows))

@@ -41,7 +41,7 @@ class Prediction:
         """From the `tensors` of successive rows."""
         return cls({role: np.concatenate([part[role] for part in parts]) for role in parts[0]})
 
-    def rows(self, which: Any) -> "Prediction":
+    def rows(self, which: Any) -> Prediction:
         return Prediction({role: tensor[which] for role, tensor in self.tensors.items()})
 
     @property

@@ -6,12 +6,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 RESERVE_FILE = "reserve"
 FIRST_PIECE = 256 << 10
-
-_T = TypeVar("_T")
 
 
 def out_of_room(error: Exception) -> bool:
@@ -30,7 +27,7 @@ class Reserve:
             while (missing := self.size - file.tell()) > 0:
                 file.write(os.urandom(min(missing, 1 << 20)))
 
-    def urgently(self, work: Callable[[], _T]) -> _T:
+    def urgently[T](self, work: Callable[[], T]) -> T:
         """If the disk is full, `work` is done again with the reserve's room.
 
         That is given up in growing pieces. Whatever filled the disk may take what is free, above all after a kill.

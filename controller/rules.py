@@ -58,7 +58,7 @@ def parse_rule(text: str, names: Collection[str]) -> tuple[Inequality, ...]:
             for operator, (left, right) in zip(tree.ops, sides, strict=True)
             for inequality in _compare(text, left, operator, right, spelled)
         )
-    except (SyntaxError, RecursionError, MemoryError, OverflowError, UnicodeError):
+    except SyntaxError, RecursionError, MemoryError, OverflowError, UnicodeError:
         raise ValueError("this cannot be read; write a rule like `2 * power - last_power <= 5`") from None
 
 

@@ -93,7 +93,7 @@ def _report(puller: Puller, installed: Installed | None, error: str) -> dict[str
             raise TypeError
     except FileNotFoundError:
         return puller.describe(installed, installed.model.id if installed and installed.model else "", error)
-    except (OSError, ValueError, LookupError, TypeError):
+    except OSError, ValueError, LookupError, TypeError:
         loaded = {"serial": None, "model": "", "error": f"{path} must be a JSON object with `serial` and `model`"}
     report = puller.describe(installed, loaded["model"], "; ".join(filter(None, [error, loaded.pop("error", "")])))
     return report | loaded | {"in_step": report["in_step"] and loaded["serial"] == report["serial"]}

@@ -62,7 +62,7 @@ class Trust:
         try:
             root = Metadata[Root].from_bytes(self._root)
             root.signed.verify_delegate("root", root.signed_bytes, root.signatures)
-        except (exceptions.RepositoryError, AttributeError, ValueError):
+        except exceptions.RepositoryError, AttributeError, ValueError:
             raise BadControllerConfig(f"{config.root} is not a trust root; `interlock enroll` writes it") from None
         self.folder = config.folder / "trust"
         self._offer: Offer | None = None

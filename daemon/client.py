@@ -39,7 +39,7 @@ class Client:
                 elif length:
                     connection.sendfile(body, 0, length)
                 connection.shutdown(socket.SHUT_WR)
-            except (BrokenPipeError, ConnectionResetError):
+            except BrokenPipeError, ConnectionResetError:
                 pass  # the daemon refused early, and its reply says why
             line = b""
             with contextlib.suppress(ConnectionResetError):

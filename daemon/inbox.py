@@ -154,7 +154,7 @@ class Inbox(events.FileSystemEventHandler):
             with intake.open_folder(slot or ".", root) as folder:
                 os.stat(name, dir_fd=folder, follow_symlinks=False)
                 return intake.fingerprint(folder, name) + ("" if slot in slots else " unknown slot")
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
 
     def _consider(self, root: int, place: Place, mark: str | None, slots: Collection[str]) -> Arrival | None:
@@ -211,6 +211,6 @@ def _list(root: int) -> set[Place]:
                     places.update((entry.name, name) for name in os.listdir(folder))  # noqa: PTH208 (a descriptor)
             except FileNotFoundError:
                 continue
-            except (NotADirectoryError, PermissionError):  # a file, a link or a closed folder: refused, and so visible
+            except NotADirectoryError, PermissionError:  # a file, a link or a closed folder: refused, and so visible
                 places.add(("", entry.name))
     return places

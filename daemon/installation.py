@@ -80,8 +80,8 @@ def _require_reachable(program: Path) -> None:
         hidden = any(path.is_relative_to(folder) for folder in _HIDDEN_FROM_UNITS)
         if hidden or not all(each.stat().st_mode & 0o005 for each in (path, *path.parents)):
             raise BadEnvironment(
-                f"the service could not reach {path}; with umask 022, install Interlock on the system's Python: "
-                "/usr/bin/python3 -m venv /opt/interlock"
+                f"the service could not reach {path}; with umask 022, install Interlock on a Python that lies outside "
+                "any home folder: python3.14 -m venv /opt/interlock"
             )
 
 

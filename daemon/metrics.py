@@ -206,7 +206,7 @@ class _Daemon(Collector):
     def _expiry(self, slot: str) -> dict[str, float]:
         try:
             return self.service.publisher.repository(slot).expiry()
-        except (BadEnvironment, OSError):
+        except BadEnvironment, OSError:
             return {}
 
 

@@ -48,7 +48,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     room = max(20, get_terminal_size().columns - sum(widths) - 2 * len(widths)) if sys.stdout.isatty() else sys.maxsize
     click.echo(
         "\n".join(
-            "  ".join([*map(_painted, cells, widths), last if len(last) <= room else last[: room - 3] + "..."]).rstrip()
+            "  ".join(
+                [*map(_painted, cells, widths, strict=True), last if len(last) <= room else last[: room - 3] + "..."]
+            ).rstrip()
             for *cells, last in lines
         )
     )
@@ -87,7 +89,7 @@ class Progress:
         if sys.stderr.isatty():
             print(f"\r\x1b[K{inert(step)[: get_terminal_size().columns - 1]}", end="", file=sys.stderr, flush=True)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *_: object) -> None:

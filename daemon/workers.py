@@ -118,10 +118,8 @@ class Worker:
         await self._process.wait()
 
     async def _receive(self, seconds: float) -> bytes:
-        """Before Python 3.12, `wait_for` loses a cancellation that comes with a line, and the daemon would not stop."""
         assert self._process.stdout is not None
-        async with asyncio.timeout(seconds):
-            return await self._process.stdout.readline()
+        return await asyncio.wait_for(self._process.stdout.readline(), seconds)
 
     def _send(self, message: dict[str, Any]) -> None:
         assert self._process.stdin is not None

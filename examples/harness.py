@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import click
 
@@ -25,8 +25,6 @@ from interlock.daemon.views import candidate_view, status_view
 
 INTERLOCK = (sys.executable, "-P", "-c", "from interlock.daemon.cli import main; main()")
 PATIENCE = 600.0
-
-T = TypeVar("T")
 
 
 def heading(text: str) -> None:
@@ -78,7 +76,7 @@ class Daemon:
             self.process.kill()
             self.process.wait()
 
-    def until(self, condition: Callable[[], T | None], what: str, seconds: float = PATIENCE) -> T:
+    def until[T](self, condition: Callable[[], T | None], what: str, seconds: float = PATIENCE) -> T:
         """The first true value that `condition` gives."""
         deadline = time.monotonic() + seconds
         while not (value := condition()):

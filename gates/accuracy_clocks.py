@@ -69,7 +69,7 @@ def ages_well(case: Case, limits: Sequence[float]) -> Iterator[Check]:
     yield Check("accuracy.clock", passed, message, share * limit, limit, name)
 
 
-def _states(model: "Model", x: Floats) -> Floats:
+def _states(model: Model, x: Floats) -> Floats:
     """Before each row of one sequence, and after the last."""
     states = [model.initial_state(1)]
     for row in x:

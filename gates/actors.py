@@ -27,7 +27,7 @@ class Shipped:
     binding: Binding
     abstention: Abstention = field(default_factory=Abstention)
 
-    def start(self, code: SlotCode, signature: Signature, envs: Sequence[Any]) -> "_Network":
+    def start(self, code: SlotCode, signature: Signature, envs: Sequence[Any]) -> _Network:
         model = _load(self.onnx, json.dumps(self.binding.to_json()))
         return _Network(model, DualGate(signature, Routing(), self.binding, self.abstention), len(envs))
 
@@ -38,7 +38,7 @@ class Scripted:
 
     factory: str | Callable[[Any], Control]
 
-    def start(self, code: SlotCode, signature: Signature, envs: Sequence[Any]) -> "_Script":
+    def start(self, code: SlotCode, signature: Signature, envs: Sequence[Any]) -> _Script:
         factory = code.load(self.factory) if isinstance(self.factory, str) else self.factory
         return _Script([factory(env) for env in envs], signature)
 

@@ -171,7 +171,7 @@ def _in_band(code: str, name: str, points: list[_Point], tolerance: float, mend:
 
 def _sharp(acting: Acting, policy: Policy, name: str, intervals: Intervals) -> Check:
     counts, limit = intervals.counts.sum(axis=1), policy.max_crps_ratio
-    mine, constant = (each.sum() / counts.sum() for each in (intervals.crps, intervals.constant_crps))
+    mine, constant = (float(each.sum() / counts.sum()) for each in (intervals.crps, intervals.constant_crps))
     excess = Blocks.of(intervals.crps - limit * intervals.constant_crps, counts, acting.grouped)
     bound = limit + excess.student(policy.confidence).high / constant
     message = f"{name}: CRPS {mine:.4g} is {mine / constant:.3g} times that of a constant sigma (bound {bound:.3g})"
@@ -264,7 +264,8 @@ def _right_for_each_class(acting: Acting, policy: Policy, measured: Confidences)
         if blocks.rows:
             gap = blocks.student(policy.confidence)
             gaps[name], shown[name] = gap.value, max(gap.low, -gap.high, 0.0) * blocks.rows / measured.rows.sum()
-    total, worst = sum(shown.values()), max(shown, key=lambda name: (shown[name], abs(gaps[name])))
+    total = float(sum(shown.values()))
+    worst = max(shown, key=lambda name: (shown[name], abs(gaps[name])))
     message = f"class by class, confidence is off by at least {total:.4f}; for {worst!r}, by {-gaps[worst]:+.3f}"
     if total > policy.max_ece:
         message += f", over the limit {policy.max_ece:g}; train on the classes' true frequencies, or correct the biases"
@@ -275,7 +276,7 @@ def _brier(acting: Acting, policy: Policy, measured: Confidences) -> Check:
     counts = measured.rows.sum(axis=1)
     mine = Blocks.of(measured.brier, counts, acting.grouped).student(policy.confidence)
     paired = Blocks.of(measured.brier - measured.trivial_brier, counts, acting.grouped).student(policy.confidence)
-    trivial = measured.trivial_brier.sum() / counts.sum()
+    trivial = float(measured.trivial_brier.sum() / counts.sum())
     bound, limit, rival = min(mine.high, trivial + paired.high), trivial, f"the {trivial:.4f} of the base rates"
     if bound < limit and policy.max_brier is not None:
         bound, limit, rival = mine.high, policy.max_brier, f"the limit {policy.max_brier:g}"

@@ -39,7 +39,7 @@ class GatePolicy(Schema):
     def review(self, slot: Slot) -> None:
         """Raises BadKey, with a key below this gate's, where the policy does not fit the slot. Skipped if waived."""
 
-    def sealed(self, case: "Case") -> list[str]:
+    def sealed(self, case: Case) -> list[str]:
         """Digests of the sealed material that this gate scores on. A look at each is recorded before it runs."""
         return []
 
@@ -49,7 +49,7 @@ class Baseline:
     """A model that the candidate must not be worse than. `role` is "incumbent" or "best so far"."""
 
     role: str
-    model: "Model"
+    model: Model
 
 
 @dataclass(frozen=True)
@@ -64,26 +64,26 @@ class Case:
     """
 
     slot: Slot
-    model: "Model"
-    data: "Dataset"
+    model: Model
+    data: Dataset
     scratch: Path
     looks: Path
-    exported: "Export | None" = None
+    exported: Export | None = None
     baselines: Sequence[Baseline] = ()
     counterexamples: Sequence[Sequence[float]] = ()
     rehearsal: bool = False
     progress: Callable[[str], None] = lambda _: None
     unfit_incumbent: str | None = None
-    executor: "Executor | None" = None
+    executor: Executor | None = None
     abstention: Abstention = field(default_factory=Abstention)
-    offline: "Future[Behaviour] | None" = None
+    offline: Future[Behaviour] | None = None
 
     @property
     def signature(self) -> Signature:
         return self.slot.signature
 
     @property
-    def export(self) -> "Export":
+    def export(self) -> Export:
         assert self.exported is not None
         return self.exported
 

@@ -118,7 +118,7 @@ def _span(low: float, high: float) -> str:
 
 
 def _regime(
-    claimed: Mapping[str, tuple[float, float]], train: "Table | None", slot: Slot, slack: float
+    claimed: Mapping[str, tuple[float, float]], train: Table | None, slot: Slot, slack: float
 ) -> Iterator[Check]:
     if train is None or not len(train):
         yield Check("claims.regime", False, "a regime is claimed with no training rows to cover it; add `train`")

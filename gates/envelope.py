@@ -77,7 +77,7 @@ def judge(case: Case, policy: Policy) -> Findings:
     return Findings(checks, evidence, SEARCHED if searched else "")
 
 
-def _finite(witness: "Witness", policy: Policy) -> Check:
+def _finite(witness: Witness, policy: Policy) -> Check:
     claim = witness.finite
     if witness.not_finite is not None:
         role, column, value = witness.not_finite
@@ -99,7 +99,7 @@ def _finite(witness: "Witness", policy: Policy) -> Check:
     return Check("envelope.undecided", False, message)
 
 
-def _limit(claim: "Claim", witness: "Witness", policy: Policy) -> Check:
+def _limit(claim: Claim, witness: Witness, policy: Policy) -> Check:
     facts = _evidence(claim, witness.signature)
     worst, bound, limit = facts["worst"], facts["bound"], facts["limit"]
     name = facts["quantity"]
@@ -135,7 +135,7 @@ def _limit(claim: "Claim", witness: "Witness", policy: Policy) -> Check:
     return check("envelope.undecided", False, f"{message}. {cure}. {_OR_SEARCH}")
 
 
-def _operator_cure(claim: "Claim", witness: "Witness") -> str:
+def _operator_cure(claim: Claim, witness: Witness) -> str:
     import onnx
 
     from interlock.artifacts.export.graph import nodes
@@ -146,7 +146,7 @@ def _operator_cure(claim: "Claim", witness: "Witness") -> str:
     return "Clamp that operator's input" + _FINITE_MASK * ({"Softmax", "MatMul"} <= kinds)
 
 
-def _evidence(claim: "Claim", signature: Signature) -> dict[str, Any]:
+def _evidence(claim: Claim, signature: Signature) -> dict[str, Any]:
     """In the slot's units. A rule has its terms on the left, the first one positive, and its constant on the right."""
     if claim.kind == "rule":
         rule = signature.inequalities[claim.index]
@@ -168,7 +168,7 @@ def _evidence(claim: "Claim", signature: Signature) -> dict[str, Any]:
     return about | {"worst": sign * claim.worst + 0.0, "bound": sign * claim.bound + 0.0}
 
 
-def _place(claim: "Claim", signature: Signature) -> str:
+def _place(claim: Claim, signature: Signature) -> str:
     assert claim.where is not None
     names = signature.input_names
     text = ", ".join(f"{name}={value!s}" for name, value in zip(names[:_INPUTS_SHOWN], claim.where, strict=False))

@@ -113,7 +113,7 @@ def _blamed_on(trial: Trial) -> Iterator[None]:
     """The environment is only given commands that the slot permits, so its errors are its own."""
     try:
         yield
-    except (BadEnvironment, ModelError):
+    except BadEnvironment, ModelError:
         raise
     except (Exception, SystemExit) as error:
         raise BadEnvironment(f"{trial.simulator.name} raised {type(error).__name__}: {error}") from error

@@ -20,18 +20,15 @@ from concurrent.futures import (
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.context import SpawnContext, SpawnProcess
-from typing import Any, TypeVar
+from typing import Any
 
 from interlock.artifacts.errors import BadEnvironment
 
 CONNECT_SECONDS = 10
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-
 
 class _Spawner(SpawnContext):
-    """Remembers its processes, so that one which hangs in native code can be killed."""
+    """Remembers its processes, to kill one that hangs in native code; `kill_workers` would not await its end."""
 
     def __init__(self) -> None:
         self._made: list[SpawnProcess] = []
@@ -59,7 +56,7 @@ class Workers(Executor):
         self._cleanup = ExitStack()
         self.losses: tuple[type[BaseException], ...] = (BrokenExecutor, CancelledError)
 
-    def submit(self, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+    def submit[Result](self, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
         if self._executor is None:
             self._executor = self._connect(self.address) if self.address else self._start()
         return self._executor.submit(function, *args, **kwargs)
@@ -107,7 +104,7 @@ def _hold(lifeline: Connection) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def run_jobs(
+def run_jobs[Job, Result](
     executor: Executor | None,
     function: Callable[[Job], Result],
     jobs: Sequence[Job],

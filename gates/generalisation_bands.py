@@ -35,7 +35,7 @@ class Errors:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, which: Any) -> "Errors":
+    def __getitem__(self, which: Any) -> Errors:
         return replace(self, rows=self.rows[which], commands=self.commands[which])
 
     @property
@@ -135,7 +135,7 @@ def merged_bands(errors: Errors, values: Floats, edges: Floats, least_rows: int,
     return banded(errors, values, edges)
 
 
-def scaled_error(model: "Model", table: Table, whole: Table, task: str) -> float:
+def scaled_error(model: Model, table: Table, whole: Table, task: str) -> float:
     """The share of wrong classes, or the RMSE over all outputs, each in units of its spread in `whole`."""
     commands = model.predict(table.x, table.starts).command.astype(np.float64)
     if task == "classification":

@@ -128,7 +128,7 @@ class Scored:
         """The inputs as `[inputs, rows]`."""
         return np.ascontiguousarray(self.rows.x.T)
 
-    def __getitem__(self, which: np.ndarray) -> "Scored":
+    def __getitem__(self, which: np.ndarray) -> Scored:
         chosen = np.flatnonzero(which) if which.dtype == np.bool_ else which
         return Scored(self.rows[chosen], self.cells[chosen], [each.rows(chosen) for each in self.predictions])
 
@@ -173,7 +173,7 @@ def _draw(case: Case, size: int) -> Scored:
     return Scored(Rows.joined([part.rows for part in parts]), cells, [prediction])
 
 
-def _baseline_look(case: Case, role: str, model: "Model", table: Table) -> Iterator[Prediction]:
+def _baseline_look(case: Case, role: str, model: Model, table: Table) -> Iterator[Prediction]:
     from interlock.controller.runner import ModelError
 
     try:

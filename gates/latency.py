@@ -46,7 +46,7 @@ def bounding_rank(calls: int) -> int:
     return calls + 1 - int(np.argmax(bdtr(np.arange(calls // 100 + 1), calls, 0.01) > 0.01))
 
 
-def _time(model: "Model", x: np.ndarray, limit: float, spare: int) -> np.ndarray:
+def _time(model: Model, x: np.ndarray, limit: float, spare: int) -> np.ndarray:
     """Sorted seconds of this thread's CPU time, so that a busy host does not fail a model. Stops once it has failed.
 
     The runner uses one thread. A call over the limit is made again, and counts only if it is slow again.

@@ -29,7 +29,7 @@ BATCH_TOLERANCE = 0.01  # of an output's magnitude, which leaves room for fp16
 HEAVY_BYTES = 100_000  # a smaller model spends its time in Python, where a second thread only waits
 
 
-def look(folder: Path, model: "Model", table: Table) -> Iterator[Prediction]:
+def look(folder: Path, model: Model, table: Table) -> Iterator[Prediction]:
     """One prediction for each of `table.chunks()`."""
     path = folder / f"{model.identity}.{table.digest}.{table.arrangement}.npy"
     try:
@@ -60,7 +60,7 @@ def budgets(folder: Path, table: Table) -> list[str]:
     return sorted(digests)
 
 
-def predictions(model: "Model", table: Table) -> Iterator[Prediction]:
+def predictions(model: Model, table: Table) -> Iterator[Prediction]:
     """One for each of `table.chunks()`. A recurrent model runs through each sequence from its initial state."""
     if model.binding.state is None:
         with ThreadPoolExecutor(1) as pool:
@@ -71,7 +71,7 @@ def predictions(model: "Model", table: Table) -> Iterator[Prediction]:
         yield whole.rows(slice(start, start + table.chunk_rows))
 
 
-def _same_alone(model: "Model", x: Floats, prediction: Prediction) -> Prediction:
+def _same_alone(model: Model, x: Floats, prediction: Prediction) -> Prediction:
     """A controller runs one row at a time, so some rows of the first batch and of the last are run again that way.
 
     One row may differ honestly, where rounding takes it over a step in the model.
@@ -89,7 +89,7 @@ def _same_alone(model: "Model", x: Floats, prediction: Prediction) -> Prediction
     return prediction
 
 
-def _in_halves(model: "Model", x: Floats, pool: Executor) -> Prediction:
+def _in_halves(model: Model, x: Floats, pool: Executor) -> Prediction:
     """On two cores. The cut falls between batches, so the result is the same as on one."""
     from interlock.controller.runner import BATCH_ROWS
 
@@ -100,7 +100,7 @@ def _in_halves(model: "Model", x: Floats, pool: Executor) -> Prediction:
     return Prediction.joined([first.result().tensors, second.tensors])
 
 
-def _store(path: Path, model: "Model", table: Table) -> None:
+def _store(path: Path, model: Model, table: Table) -> None:
     make_folder(path.parent)
     with partial_path(path.parent) as partial:
         with partial.open("x+b") as file:

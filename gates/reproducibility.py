@@ -38,7 +38,7 @@ def judge(case: Case, policy: Policy) -> Findings:
     return Findings(checks, evidence, "; ".join(_notes(runs, policy)))
 
 
-def _same_model(runs: "Runs", limit: float) -> Iterator[Check]:
+def _same_model(runs: Runs, limit: float) -> Iterator[Check]:
     for subject, share in runs.differences.items():
         message = f"{subject}: the rebuilt model differs by {share:.2%} of the output's standard deviation"
         if share > limit:
@@ -59,7 +59,7 @@ def _same_model(runs: "Runs", limit: float) -> Iterator[Check]:
         )
 
 
-def _learns(runs: "Runs", limit: float) -> Iterator[Check]:
+def _learns(runs: Runs, limit: float) -> Iterator[Check]:
     if runs.control_problem:
         message = f"with shuffled labels, {runs.control_problem}; it must write a model from any labels"
         yield Check("reproducibility.control", False, message)
@@ -75,7 +75,7 @@ def _learns(runs: "Runs", limit: float) -> Iterator[Check]:
         yield Check("reproducibility.control", learnt, message, moved, limit)
 
 
-def _owes_to_stored(runs: "Runs", policy: Policy) -> Iterator[Check]:
+def _owes_to_stored(runs: Runs, policy: Policy) -> Iterator[Check]:
     if runs.holder:
         message = (
             f"the model's learnt weights already stand in {runs.holder}, and the recipe gives this model only with its "
@@ -95,7 +95,7 @@ def _owes_to_stored(runs: "Runs", policy: Policy) -> Iterator[Check]:
         yield Check("reproducibility.stored", kept <= MAX_KEPT, message, kept, MAX_KEPT)
 
 
-def _notes(runs: "Runs", policy: Policy) -> Iterator[str]:
+def _notes(runs: Runs, policy: Policy) -> Iterator[str]:
     if not policy.control:
         yield "no control run: a recipe that copies weights would pass"
     if runs.needs:

@@ -54,7 +54,7 @@ def find_patch(
     try:
         twin = _subtracted(shipped, rebuilt, len(signature.inputs), widths)
         usual = np.quantile(np.nan_to_num(np.abs(twin.predict(x).command)), 0.99, axis=0)
-    except (BadCandidate, ModelError, KeyError):
+    except BadCandidate, ModelError, KeyError:
         return None
     subjects = [subject_of(signature, role, column) for role, width in widths.items() for column in range(width)]
     columns = np.nan_to_num(_table(shipped, x, widths), posinf=0, neginf=0).T

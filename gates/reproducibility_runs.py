@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -37,8 +37,6 @@ PROGRESS_SECONDS = 20
 # With the fork server's own, these put any two strings in each order at least once, but for one pair in eight.
 OTHER_HASH_SEEDS = (1, 2, 3)
 
-Result = TypeVar("Result")
-
 
 @dataclass(frozen=True)
 class Runs:
@@ -64,7 +62,7 @@ class _Bench:
     """Runs the recipe, and runs what it wrote on `x`, whose first `seen` rows are training rows."""
 
     case: Case
-    policy: "Policy"
+    policy: Policy
     x: Array
     seen: int
 
@@ -113,13 +111,13 @@ class _Bench:
     def differences(self, said: Tensors | None) -> dict[str, float]:
         return gaps.differences(self.case.signature, self.submitted, said or self.submitted, self.seen)
 
-    def result(self, run: Future[Result]) -> Result:
+    def result[Result](self, run: Future[Result]) -> Result:
         while wait([run], PROGRESS_SECONDS).not_done:
             self.case.progress("the recipe is still running")
         return run.result()
 
 
-def rerun(case: Case, policy: "Policy") -> Runs:
+def rerun(case: Case, policy: Policy) -> Runs:
     candidate = case.export.candidate
     require_recipe(candidate)
     with disk_faults(), ThreadPoolExecutor(3) as pool:

@@ -49,7 +49,7 @@ class Episode:
     cause: str | None
 
     @classmethod
-    def of(cls, runs: Sequence[Run], policy: "Policy") -> "Episode":
+    def of(cls, runs: Sequence[Run], policy: Policy) -> Episode:
         lost = sorted((run for run in runs if not _succeeded(run, policy)), key=lambda run: run.steps)
         # A run that lasts the budget and misses its goal is no success, but nothing failed on the way.
         failures = [run.steps for run in lost if run.ending != "horizon"]
@@ -68,7 +68,7 @@ class Episode:
         return _joined([run.digest for run in self.runs])
 
 
-def _succeeded(run: Run, policy: "Policy") -> bool:
+def _succeeded(run: Run, policy: Policy) -> bool:
     if run.ending in ("hazard", "bad_command", "bad_observation"):
         return False
     if policy.min_return is not None:
@@ -151,7 +151,7 @@ def shipped(model: Model) -> Shipped:
 
 
 class Trials:
-    def __init__(self, case: Case, policy: "Policy") -> None:
+    def __init__(self, case: Case, policy: Policy) -> None:
         self.case, self.policy = case, policy
         keys = (policy.success, policy.failure, policy.tracking)
         goal, hazard, tracking = (key[5:] if key and key.startswith("info.") else None for key in keys)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 MAX_STRAYS = 30
 
 
-def trained_ranges(train: "Table", columns: list[int], trim: int = 0) -> list[tuple[float, float]]:
+def trained_ranges(train: Table, columns: list[int], trim: int = 0) -> list[tuple[float, float]]:
     """Leaves out strays, and at least `trim` rows, at each end; but never more than one row in a hundred.
 
     Strays lie beyond a hole that is over half as wide as the bulk of the rows.

@@ -51,13 +51,13 @@ def mlp(seed=0, inputs=4, outputs=2):
 def script(module):
     import torch
 
-    return lambda path: torch.jit.script(module).save(str(path))
+    return lambda path: torch.jit._script.script(module).save(str(path))
 
 
 def traced(module, shape=(1, 4)):
     import torch
 
-    return lambda path: torch.jit.trace(module, torch.zeros(shape), check_trace=False).save(str(path))
+    return lambda path: torch.jit._trace.trace(module, torch.zeros(shape), check_trace=False).save(str(path))
 
 
 def program(module, batch=None, dtype=None):

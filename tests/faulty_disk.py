@@ -21,6 +21,8 @@ from pathlib import Path
 
 import pytest
 
+from interlock.artifacts.confine.libc import pidfd_open
+
 needs_x86 = pytest.mark.skipif(os.uname().machine != "x86_64", reason="the system calls are numbered for x86_64")
 
 KILL = -1
@@ -185,7 +187,7 @@ def _listen():
 
 
 def _calls(listener, child):
-    ended = os.pidfd_open(child)
+    ended = pidfd_open(child)
     try:
         while True:
             ready = select.select([listener, ended], [], [], 60)[0]

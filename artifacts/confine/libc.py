@@ -10,6 +10,7 @@ PR_SET_SECCOMP = 22
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
+_PIDFD_OPEN = 434
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_DAC_READ_SEARCH = 1 << 2
 
@@ -26,6 +27,11 @@ def call(function: str, *arguments: object) -> int:
 
 def prctl(option: int, first: object, second: object = 0) -> None:
     call("prctl", option, first, second, 0, 0)
+
+
+def pidfd_open(pid: int) -> int:
+    """Portable builds of Python, such as uv's, lack `os.pidfd_open`."""
+    return call("syscall", _PIDFD_OPEN, pid, 0)
 
 
 def drop_capabilities() -> None:

@@ -59,7 +59,7 @@ def serve(client: socket.socket) -> None:
 
 def _watch(job: Job, pid: int, client: socket.socket, output: int) -> tuple[Breach | None, bytes]:
     started = checked = time.monotonic()
-    ended = os.pidfd_open(pid)
+    ended = libc.pidfd_open(pid)
     watched, tail = [ended, client.fileno(), output], b""
     while True:
         ready = select.select(watched, [], [], POLL_SECONDS)[0]
@@ -112,7 +112,7 @@ def _overfull(job: Job, members: list[Path]) -> bool:
                     folders.append((entry, depth + 1))
                 if count > MAX_FILES or depth > MAX_DEPTH:
                     return True
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             continue
         except OSError:  # a folder that cannot be measured could hold anything
             return True

@@ -73,11 +73,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.x)
 
-    def __getitem__(self, which: Any) -> "Rows":
+    def __getitem__(self, which: Any) -> Rows:
         return Rows(**{name: part[which] for name, part in self.parts.items()})
 
     @classmethod
-    def joined(cls, pieces: Sequence["Rows"]) -> Self:
+    def joined(cls, pieces: Sequence[Rows]) -> Self:
         return cls(**{name: np.concatenate([piece.parts[name] for piece in pieces]) for name in pieces[0].parts})
 
     @property
@@ -204,7 +204,7 @@ class Table:
     def distance(self) -> TrainingDistance:
         return TrainingDistance.fit(self.sample.x)
 
-    def ordered(self) -> "Table":
+    def ordered(self) -> Table:
         """This table or, if its groups are scattered or its times run back, a sorted copy."""
         if self._in_order():
             return self

@@ -94,7 +94,7 @@ def forget_shapes(model: ModelProto) -> None:
 def _shapes(model: ModelProto) -> dict[str, tuple[int, ...]]:
     try:
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
+    except onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError:
         return {}
     shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
     for value in (*graph.input, *graph.value_info, *graph.output):

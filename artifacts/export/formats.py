@@ -107,7 +107,7 @@ def _zipped(path: Path) -> Format:
                 raise BadCandidate("export.too_large", f"{path.name} unpacks to more than {MAX_UNPACKED >> 30} GiB")
             if any(member.CRC for member in members) and (damaged := archive.testzip()):
                 raise cut_short(path, f"{damaged[:100]!r} fails its checksum")
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError):
+    except zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError:
         raise cut_short(path, "its zip directory is missing or wrong") from None
     names = {member.filename.rpartition("/")[2] for member in members}
     if names & {"archive_format", "serialized_exported_program.json"}:
@@ -131,7 +131,7 @@ def _check_safetensors(path: Path) -> None:
         spans = {name: [start + int(at) for at in tensor["data_offsets"]] for name, tensor in header.items()}
         size = max((end for _, end in spans.values()), default=start)
         tensors = [(a, b, "weight" in name and len(header[name]["shape"]) > 1) for name, (a, b) in spans.items()]
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+    except ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError:
         raise cut_short(path, "its safetensors header cannot be read") from None
     if path.stat().st_size < size:
         raise cut_short(path, f"it has {path.stat().st_size} of {size} bytes")

@@ -42,18 +42,18 @@ class Export:
     summary: str
     evidence: Mapping[str, Any]
     formed: Formed
-    seeds: tuple["Export", ...] = ()
+    seeds: tuple[Export, ...] = ()
 
     @property
     def name(self) -> str:
         return ", ".join(self.candidate.manifest.model)
 
-    def choose(self, seed: int) -> "Export":
+    def choose(self, seed: int) -> Export:
         """The export in which that one of `seeds` ships."""
         return replace(self.seeds[seed], seeds=self.seeds)
 
 
-def export_candidate(path: Path, slot: Slot, data: "Dataset | None", scratch: Path) -> Export:
+def export_candidate(path: Path, slot: Slot, data: Dataset | None, scratch: Path) -> Export:
     """`path` is a private copy. What is made in `scratch` must stay for as long as gates use the result."""
     return export_opened(open_copy(path, scratch), slot, data, scratch)
 
@@ -64,7 +64,7 @@ def open_copy(path: Path, scratch: Path) -> Candidate:
         return open_candidate(path.absolute(), Path(tempfile.mkdtemp(dir=scratch.absolute(), prefix="export-")))
 
 
-def export_opened(candidate: Candidate, slot: Slot, data: "Dataset | None", scratch: Path) -> Export:
+def export_opened(candidate: Candidate, slot: Slot, data: Dataset | None, scratch: Path) -> Export:
     with disk_faults():
         manifest = candidate.manifest
         names = dict.fromkeys((*manifest.model, *manifest.seeds))

@@ -76,5 +76,5 @@ def _read(path: Path) -> dict[str, Any]:
     except (BadConfig, json.JSONDecodeError) as error:
         cause = str(error).replace(f"{path.parent}/", "")
         raise Incomplete("export.scaling", f"{path.name} is cut short or mistyped: {cause}") from None
-    except (ValueError, TypeError, OSError, EOFError, RecursionError, MemoryError, zipfile.BadZipFile):
+    except ValueError, TypeError, OSError, EOFError, RecursionError, MemoryError, zipfile.BadZipFile:
         raise Incomplete("export.scaling", f"{path.name} cannot be read as JSON, YAML or .npz") from None

@@ -208,7 +208,7 @@ def _copy(value: Any) -> Any:
 
 def _same(before: Any, after: Any) -> bool:
     if isinstance(after, list | tuple | deque):
-        return isinstance(before, list) and len(before) == len(after) and all(map(_same, before, after))
+        return isinstance(before, list) and len(before) == len(after) and all(map(_same, before, after, strict=True))
     if isinstance(after, torch.Tensor):
         return torch.is_tensor(before) and before.shape == after.shape and bool(torch.equal(before, after))
     if isinstance(after, np.ndarray):

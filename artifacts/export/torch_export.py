@@ -40,7 +40,7 @@ class _Explicit(torch.nn.Module):
         self.inner, self.core = core.module, core
         self.training = False
 
-    def train(self, mode: bool = True) -> "_Explicit":
+    def train(self, mode: bool = True) -> _Explicit:
         return self
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -114,7 +114,7 @@ def _ways(core: TorchCore, x: Array) -> Iterator[tuple[Way, int, bool]]:
 def _takes_batches(core: TorchCore, x: Array) -> bool:
     try:
         return all(tensor.shape[:1] == (3,) for tensor in core.run(feeds_for(core.wiring, x[:3])).values())
-    except (BadCandidate, ValueError):
+    except BadCandidate, ValueError:
         return False
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch.jit import _serialization
 
 from interlock.artifacts.candidate import Manifest
 from interlock.artifacts.errors import BadCandidate
@@ -48,7 +49,7 @@ def load(path: Path, kind: str, manifest: Manifest) -> Any:
         if kind == "pt2":
             model = program_to_eval(_load_program(path))
         elif kind == "torchscript":
-            model = trace_to_eval(torch.jit.load(path, map_location="cpu").eval())
+            model = trace_to_eval(_serialization.load(path, map_location="cpu").eval())
         else:
             model = _load_module(path, kind, manifest)
             model.eval()
@@ -77,7 +78,7 @@ def _load_module(path: Path, kind: str, manifest: Manifest) -> torch.nn.Module:
     else:
         try:
             saved = torch.load(path, map_location="cpu", weights_only=False)
-        except (EOFError, pickle.UnpicklingError):
+        except EOFError, pickle.UnpicklingError:
             raise BadCandidate("export.missing_file", f"{path.name} is cut short; copy it again") from None
         except AttributeError as error:
             raise BadCandidate(

@@ -29,7 +29,7 @@ def read_onnx(path: Path) -> tuple[ModelProto, bytes | None]:
     content = path.read_bytes()
     try:
         model = ModelProto.FromString(content)
-    except (DecodeError, UnicodeDecodeError):
+    except DecodeError, UnicodeDecodeError:
         raise cut_short(path, "it does not parse as ONNX") from None
     if not model.HasField("graph") or not model.opset_import or not all(each.version for each in model.opset_import):
         raise cut_short(path, "it has no graph or no opset")

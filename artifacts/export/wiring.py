@@ -86,7 +86,7 @@ def wire(ports: Sequence[Port], manifest: Manifest, names: Sequence[str]) -> Wir
         named = _in_order(fed, entries, len(names))
     elif not all(named):
         raise _unfit(f"the model's input {fed[named.index(())].name!r} has the name of none of the slot's inputs")
-    feeds = tuple(map(_feed, fed, entries, named))
+    feeds = tuple(map(_feed, fed, entries, named, strict=True))
     sizes = {(feed.port.shape or (None,))[0] if feed.batched else 1 for feed in feeds} - {None}
     memories = tuple(_memory(port, states[port.name]) for port in ports if port.name in states)
     if len(sizes) > 1 or (memories and sizes - {1}):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _SETTLED_SHOWN = 15
 
 
-def open_state(config: Path | None) -> tuple["StateFolder", "Reader"]:
+def open_state(config: Path | None) -> tuple[StateFolder, Reader]:
     """A reader that sees one moment of the ledger."""
     from interlock.daemon.locate import find_state
     from interlock.daemon.reader import Reader

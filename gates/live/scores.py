@@ -69,7 +69,7 @@ class Scores:
         self._series.add(rows)
         self._counts += np.count_nonzero(known, axis=1)
 
-    def latest(self, part: int) -> "Scores":
+    def latest(self, part: int) -> Scores:
         """For reading only: the last `part`th of the outcomes that are kept."""
         tail = copy(self)
         tail._series = self._series.latest(part)

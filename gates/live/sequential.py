@@ -64,7 +64,7 @@ class Series:
         """The last axis is the cells, in order."""
         return self._sums
 
-    def latest(self, part: int) -> "Series":
+    def latest(self, part: int) -> Series:
         """The last `part`th of the cells that are in use."""
         used = -(-self.rows // self._size)
         first = used - -(-used // part)

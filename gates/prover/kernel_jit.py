@@ -7,7 +7,7 @@ mathematics, so its machine code runs without numba. Floating point stays strict
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from llvmlite import ir
@@ -17,14 +17,13 @@ from numba.extending import intrinsic, models, overload, register_model
 from interlock.gates.prover import curves
 from interlock.gates.prover.kernel_layout import WIDTH, Code, Work
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 
 
-def compiled(function: _Function) -> _Function:
+def compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Callable from compiled code only."""
-    return cast(_Function, numba.njit(**_OPTIONS)(function))
+    return cast(Function, numba.njit(**_OPTIONS)(function))
 
 
 def entry_point(explore: Callable[..., int], code: Code, work: Work) -> tuple[str, str]:

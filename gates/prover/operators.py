@@ -80,7 +80,7 @@ class Call:
         values = self.constant(index).ravel().tolist() if self.has(index) else self.attribute(name)
         return None if values is None else [int(value) for value in values]
 
-    def source(self, index: int, *ops: str) -> "Call | None":
+    def source(self, index: int, *ops: str) -> Call | None:
         """The node that makes an input, if it is one of `ops`."""
         node = self.graph.producers.get(self.node.input[index])
         return Call(self.graph, node) if node is not None and node.op_type in ops else None

@@ -54,7 +54,7 @@ def _reduce(call: Call) -> Tensor:
         result = b.curve(curves.SQRT, result) if name == "L2" else result
     else:
         result = b.total(b.leaky(x, -1.0) if name == "L1" else x, 1 / x.shape[-1] if name == "Mean" else 1.0)
-    return rearranged(result, lambda a: np.expand_dims(a, axes)) if keep else result
+    return rearranged(result, lambda a: np.expand_dims(a, tuple(axes))) if keep else result
 
 
 def _columns(x: Symbolic, axis: int) -> list[Symbolic]:

@@ -32,7 +32,7 @@ class Estimate:
     low: float
     high: float
 
-    def root(self) -> "Estimate":
+    def root(self) -> Estimate:
         return Estimate(*(math.sqrt(max(0.0, each)) for each in (self.value, self.low, self.high)))
 
     def to_json(self) -> dict[str, float]:

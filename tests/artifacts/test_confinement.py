@@ -168,7 +168,8 @@ def test_other_processes_cannot_be_signalled_or_limited(tmp_path):
         source = f"""
             refused(os.kill, {daemon.pid}, signal.SIGTERM)
             refused(os.kill, os.getppid(), signal.SIGKILL)
-            refused(os.pidfd_open, {daemon.pid})
+            from interlock.artifacts.confine.libc import pidfd_open
+            refused(pidfd_open, {daemon.pid})
             refused(resource.prlimit, {daemon.pid}, resource.RLIMIT_NOFILE, (0, 0))
             import fcntl
             refused(fcntl.fcntl, 1, fcntl.F_SETOWN, {daemon.pid})

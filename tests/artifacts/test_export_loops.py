@@ -1,7 +1,7 @@
 """A Loop may turn for as long as shapes say, but no row's values can keep it turning."""
 
 import pytest
-from candidate_bench import Bench, W, graph
+from candidate_bench import Bench, W, graph, script
 
 from interlock.artifacts.export import runtime
 
@@ -98,5 +98,5 @@ def test_the_advice_works_in_torchscript(tmp_path):
 
     bench = Bench(tmp_path)
     for module in (Breaks(), Counts()):
-        torch.jit.save(torch.jit.script(module), tmp_path / "m.pt")
+        script(module)(tmp_path / "m.pt")
         assert bench.export(bench.candidate({"m.pt": (tmp_path / "m.pt").read_bytes()})).evidence["operators"]["Loop"]

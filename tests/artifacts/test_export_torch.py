@@ -117,7 +117,7 @@ def test_a_batch_size_read_in_python_is_exported_unless_a_saved_trace_has_fixed_
     folder, net = bench.from_source(source, outputs=["value", "sigma"])
     assert bench.export(folder).model.predict(X).sigma.tolist() == [[1, 1]] * len(X)
     with pytest.warns(torch.jit.TracerWarning):
-        trace = torch.jit.trace(net, torch.zeros(3, 4))
+        trace = torch.jit._trace.trace(net, torch.zeros(3, 4))
     refusal = bench.refusal(bench.candidate({"m.pt": lambda path: trace.save(str(path))}, outputs=["value", "sigma"]))
     assert "has 3. A trace fixes `len(x)`" in refusal.message
 

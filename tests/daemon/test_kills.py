@@ -51,7 +51,7 @@ class Users:
                 with contextlib.suppress(Refused):
                     self.act()
                 time.sleep(0.01)
-        except (BadEnvironment, ConnectionError):
+        except BadEnvironment, ConnectionError:
             return
         except Exception as error:
             self.failure = error

@@ -45,7 +45,7 @@ for _ in range(40):
     optimiser.zero_grad()
     torch.nn.functional.mse_loss(net(table[:, :4]), table[:, 4:]).backward()
     optimiser.step()
-torch.jit.script(net).save("model.pt")
+torch.export.save(torch.export.export(net, (torch.zeros(1, 4),)), "model.pt2")
 """
 
 
@@ -83,7 +83,7 @@ def test_an_honest_recipe_passes(bench, recipe):
 
 
 def test_a_torch_recipe_passes_only_with_a_seed(bench):
-    export = trained(bench, TORCH.format(seed="torch.manual_seed(1)"), "model.pt")
+    export = trained(bench, TORCH.format(seed="torch.manual_seed(1)"), "model.pt2")
     assert not failed(bench, export)
     (export.candidate.folder / "train.py").write_text(TORCH.format(seed=""))
     assert list(failed(bench, export)) == ["reproducibility.difference"]

@@ -41,7 +41,7 @@ def save_policy(weights, path, forgets=False):
 
     policy = Forgetful() if forgets else Walker()
     policy.load_state_dict(load_file(weights))
-    torch.jit.script(policy.eval()).save(path)
+    torch.jit._script.script(policy.eval()).save(path)
 
 
 @pytest.fixture(scope="module")
