@@ -6,6 +6,7 @@ batch. The peer for a recipe is a new interpreter. Times are wall-clock medians.
 
 import contextlib
 import io
+import logging
 import os
 import statistics
 import subprocess
@@ -91,6 +92,7 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

@@ -19,6 +19,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
@@ -216,6 +217,7 @@ def table_mutants():
 def forked(work):
     """What `work` returns, by way of JSON; None if its process died."""
     with tempfile.TemporaryFile("w+", buffering=1) as answer:
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # libraries' pools, which are idle between tests
         if (child := os.fork()) == 0:
             try:
                 resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
