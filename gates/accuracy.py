@@ -40,6 +40,9 @@ class Policy(HoldoutPolicy):
     )
     slice_margin_factor: float = Field(2, ge=1, description="A slice has fewer rows, and this many times the margin.")
     min_slice_rows: int = Field(30, ge=20, description="Rows that a slice needs for a comparison.")
+    max_steps: int | None = Field(
+        None, ge=1, description="The most steps between two resets of a recurrent model. Default: there is no end."
+    )
     trivial: dict[str, str] = Field(
         {}, description="For an output, the input whose copy is the predictor to beat. Otherwise the best constant is."
     )
@@ -100,7 +103,7 @@ def judge(case: Case, policy: Policy) -> Findings:
         *_finds_each_class(case, policy, measured.slices[len(policy.slices) :]),
         *_beats_trivial(case, policy, measured),
         *_no_worse(case, policy, measured),
-        *ages_well(case, policy.limits(case.slot)),
+        *ages_well(case, policy.limits(case.slot), policy.max_steps),
     ]
     return Findings(checks, _evidence(case, policy, measured))
 

@@ -1,7 +1,7 @@
-"""A recurrent model that counts its steps must not change its commands after more of them than the holdout has.
+"""A recurrent model must not change its commands after more steps than the holdout's longest sequence has.
 
-A clock is a cell of the state that keeps moving one way, whatever the inputs are. The holdout scores it only as far as
-its longest sequence goes, while a controller acts until a cell leaves its range. So the clocks are wound on to there.
+It is run on, with a row held, for some thousands of steps. Beyond that its clocks are wound on: these are cells of the
+state that keep moving one way whatever the inputs are, and a controller acts until one of them leaves its range.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from interlock.artifacts import probes
-from interlock.controller.prediction import Abstention
+from interlock.controller.prediction import Abstention, Prediction
 from interlock.controller.signature import Floats, Mask
 from interlock.gates.case import Case
 from interlock.gates.holdout import holdout_of
@@ -19,62 +19,106 @@ from interlock.gates.result import Check
 if TYPE_CHECKING:
     from interlock.controller.runner import Model
 
+HELD_ROWS, HELD_STEPS = 4, 4096
 FINDING_STEPS = 128
-ROWS = 8
-SCORED_AGES, LATER_AGES = 128, 512  # for each of the rows
+WOUND_ROWS, SCORED_AGES, LATER_AGES = 8, 128, 512
 PROBABILITY_LIMIT = 0.5
 
+Move = tuple[float, int, float]  # as a share of the limit; the output; the step
 
-def ages_well(case: Case, limits: Sequence[float]) -> Iterator[Check]:
+
+def ages_well(case: Case, limits: Sequence[float], max_steps: int | None) -> Iterator[Check]:
     """At each later age, a command stays within its `limits` of those that the same row gets at the scored ages."""
-    model, state, signature = case.model, case.model.binding.state, case.signature
-    if state is None or not (clocks := _steady(_states(model, probes.uniform(signature.regime, FINDING_STEPS)))).any():
+    if case.model.binding.state is None:
         return
-    table = holdout_of(case)
-    x = max(np.split(table.x, np.flatnonzero(table.starts)[1:]), key=len)
-    states, steps = _states(model, x).astype(np.float64), len(x)
+    table, classifier = holdout_of(case), case.signature.task == "classification"
+    sequences = np.split(table.x, np.flatnonzero(table.starts)[1:])
+    allowed, most = np.array([PROBABILITY_LIMIT] if classifier else limits), max_steps or np.inf
+    longest = max(map(len, sequences))
+    if most <= longest:
+        return
+    found = _wound(case, sequences, allowed, most - longest), _held(case, longest, allowed, int(min(most, HELD_STEPS)))
+    for code, each in zip(("accuracy.clock", "accuracy.long_run"), found, strict=True):
+        if each is None:
+            continue
+        (share, output, step), how, mend = each
+        name, limit, passed = case.signature.output_names[output], float(allowed[output]), share <= 1
+        message = (
+            f"the holdout's longest sequence has {longest:,} steps; {how}, "
+            f"{'a probability of ' * classifier}{name} then moves by {share * limit:.3g}"
+        )
+        if not passed:
+            message += (
+                f" (near step {step:,.0f}), over the limit {limit:g}. {mend}. If controllers reset the model sooner, "
+                "the slot can say so with `gates.accuracy.max_steps`"
+            )
+        yield Check(code, passed, message, share * limit, limit, name)
+        if not passed:
+            return
+
+
+def _held(case: Case, longest: int, allowed: Floats, steps: int) -> tuple[Move, str, str] | None:
+    model, state = case.model, case.model.binding.state
+    assert state is not None
+    if steps <= longest:
+        return None
+    x, moves = holdout_of(case).sample.x, []
+    x = x[case.signature.regime.contains(x)]
+    for row in x[np.linspace(0, len(x) - 1, HELD_ROWS).astype(np.intp)]:
+        states, said = _run(model, np.tile(row, (steps, 1)))
+        inside = ((states >= np.float32(state.low)) & (states <= np.float32(state.high))).all(axis=1)
+        moves.append(_move(said, longest, allowed, np.arange(longest, steps) + 1.0, inside[longest:-1]))
+    return max(moves), "with its inputs held steady", "Train it on longer sequences, so that it settles"
+
+
+def _wound(case: Case, sequences: list[Floats], allowed: Floats, most: float) -> tuple[Move, str, str] | None:
+    model, state, regime = case.model, case.model.binding.state, case.signature.regime
+    assert state is not None
+    if not (clocks := _steady(_run(model, probes.uniform(regime, FINDING_STEPS))[0])).any():
+        return None
+    runs = [(x, _run(model, x)[0].astype(np.float64)) for x in sequences]
+    x, states = max(runs, key=lambda run: np.ptp(run[1][:, clocks], axis=0).sum())
+    steps, rows = len(x), np.flatnonzero(regime.contains(x))[-WOUND_ROWS:]
     clocks &= _steady(states)
-    rate = np.where(clocks, (states[-1] - states[steps // 2]) / (steps - steps // 2), 0)
-    room = np.where(rate > 0, state.high, state.low)[clocks] - states[-1, clocks]
-    rows = np.flatnonzero(signature.regime.contains(x))[-ROWS:]
-    if not clocks.any() or not len(rows) or (left := float((room / rate[clocks]).min())) < 1:
-        return
+    rate = np.where(clocks, (states[-1] - states[0]) / steps, 0)
+    room = (np.where(rate > 0, state.high, state.low) - states[-1])[clocks] / rate[clocks]
+    if not clocks.any() or not len(rows) or (left := min(float(room.min()), most)) < 1:
+        return None
     scored = np.unique(np.linspace(0, steps - 1, SCORED_AGES).astype(np.intp))
-    count = LATER_AGES * len(rows) // 2
+    count, moves = LATER_AGES * len(rows) // 2, []
     later = np.sort(np.floor(np.r_[np.linspace(0, left, count), np.geomspace(1, left, count)])).reshape(-1, len(rows))
-    classifier = signature.task == "classification"
-    allowed, worst = np.array([PROBABILITY_LIMIT] if classifier else limits), (0.0, 0, 0.0)
     for row, ahead in zip(rows, later.T, strict=True):
         readings = np.vstack([states[scored], states[-1] + ahead[:, None] * rate])
         said = model.step(np.tile(x[row], (len(readings), 1)), np.where(clocks, readings, states[row]))[0]
-        values = said.probabilities if classifier else said.command
-        assert values is not None
-        known, aged = np.split(values, [len(scored)])
-        shares = np.nan_to_num(np.maximum(aged - known.max(axis=0), known.min(axis=0) - aged) / allowed)
-        shares[Abstention().abstains(said)[len(scored) :]] = 0
-        age, column = np.unravel_index(shares.argmax(), shares.shape)
-        worst = max(worst, (float(shares[age, column]), 0 if classifier else int(column), float(ahead[age])))
-    share, output, when = worst
-    name, limit, passed = signature.output_names[output], float(allowed[output]), share <= 1
-    message = (
-        f"the state counts steps: the holdout's longest sequence has {steps:,}, and a controller would act for "
-        f"about {steps + left:,.0f}; in between, {'a probability of ' * classifier}{name} moves by {share * limit:.3g}"
+        moves.append(_move(said, len(scored), allowed, steps + ahead, np.ones(len(ahead), np.bool_)))
+    reach = np.concatenate([each[:, clocks] for _, each in runs])
+    how = f"as cell {clocks.argmax() + 1} of the {len(clocks)} in its state counts on"
+    mend = (
+        "Take the count out of the model, or give that tensor's entry under `state` a `range` that ends where the "
+        f"holdout does, [{reach.min():.6g}, {reach.max():.6g}], with {{}} for each other tensor"
     )
-    if not passed:
-        reach = states[:, clocks]
-        message += (
-            f" (near step {steps + when:,.0f}), over the limit {limit:g}. Take the count out of the model, or give "
-            f"its `state` a `range` that ends where the holdout does, [{reach.min():.6g}, {reach.max():.6g}]"
-        )
-    yield Check("accuracy.clock", passed, message, share * limit, limit, name)
+    return max(moves), how, mend
 
 
-def _states(model: Model, x: Floats) -> Floats:
-    """Before each row of one sequence, and after the last."""
-    states = [model.initial_state(1)]
+def _move(said: Prediction, scored: int, allowed: Floats, steps: Floats, acts: Mask) -> Move:
+    """The furthest that a later row of `said`, where the model acts, lies outside all of the first `scored` rows."""
+    values = said.command if "value" in said.tensors else said.probabilities
+    assert values is not None
+    known, aged = np.split(values, [scored])
+    shares = np.nan_to_num(np.maximum(aged - np.fmax.reduce(known), np.fmin.reduce(known) - aged) / allowed).clip(0)
+    shares[~acts | Abstention().abstains(said)[scored:]] = 0
+    age, column = np.unravel_index(shares.argmax(), shares.shape)
+    return float(shares[age, column]), min(int(column), len(allowed) - 1), float(steps[age])
+
+
+def _run(model: Model, x: Floats) -> tuple[Floats, Prediction]:
+    """One sequence. Gives the state before each row and after the last, and what the model said."""
+    states, said = [model.initial_state(1)], []
     for row in x:
-        states.append(model.step(row[None], states[-1])[1])
-    return np.vstack([state for state in states if state is not None])
+        prediction, state = model.step(row[None], states[-1])
+        states.append(state)
+        said.append(prediction.tensors)
+    return np.vstack([state for state in states if state is not None]), Prediction.joined(said)
 
 
 def _steady(states: Floats) -> Mask:

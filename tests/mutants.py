@@ -66,7 +66,7 @@ TARGETS = {
     "gates/sequence.py": ("run_gate _check_for", f"{_DECISIONS} gates/test_accuracy.py gates/test_claims.py"),
     "gates/holdout.py": ("sealed census contained scored", "gates/test_accuracy.py"),
     "gates/accuracy.py": ("", "gates/test_accuracy.py"),
-    "gates/accuracy_clocks.py": ("ages_well _steady", "gates/test_accuracy_clocks.py"),
+    "gates/accuracy_clocks.py": ("ages_well _held _wound _move _steady", "gates/test_accuracy_clocks.py"),
     "gates/accuracy_errors.py": ("error excess _losses _holds", "gates/test_accuracy.py"),
     "gates/calibration.py": ("_regressor _in_band", "gates/test_calibration.py"),
     "gates/abstention.py": ("judge _worst_of_each", "gates/test_abstention.py"),

@@ -8,10 +8,11 @@ TRUTH = "Add(Mul(3.0, a), b)"
 LATE = "Cast(Greater(Abs(h), 900.0))"
 
 
-def judged(folder, extra, following="Add(h, 1.0)", reach=2048.0, task="regression", **roles):
+def judged(folder, extra, following="Add(h, 1.0)", reach=2048.0, task="regression", most=None, **roles):
     """The holdout's longest sequence has 600 steps."""
     holdout = plant(3000, 2, task) | {"shot": np.r_[np.arange(2400) // 100, np.full(600, 99)]}
-    slot = make_slot(folder, task, holdout=holdout, train=None, data={"group": "shot"})
+    gates = {"accuracy": {"max_steps": most}}
+    slot = make_slot(folder, task, gates, holdout=holdout, train=None, data={"group": "shot"})
     if task == "regression":
         roles["value"] = f"Add({TRUTH}, {extra})"
     else:
@@ -34,6 +35,26 @@ def judged(folder, extra, following="Add(h, 1.0)", reach=2048.0, task="regressio
 )
 def test_a_model_that_changes_after_more_steps_than_the_holdout_has_fails(tmp_path, extra, how):
     assert failed(judged(tmp_path, extra, **how)) == {"accuracy.clock"}
+
+
+@pytest.mark.parametrize(
+    ("extra", "following"),
+    [
+        ("Cast(Greater(h, 0.99))", "Add(Mul(0.995, h), 0.005)"),
+        ("Neg(Cast(Greater(h, 0.99)))", "Add(Mul(0.995, h), 0.005)"),
+    ],
+    ids=["warms up", "warms up and sinks"],
+)
+def test_a_model_that_changes_when_it_runs_on_fails(tmp_path, extra, following):
+    assert judged(tmp_path, extra, following).status == "fail"
+
+
+def test_running_on_is_judged_only_where_a_controller_would_act(tmp_path):
+    warming = "Cast(Greater(h, 0.99))", "Add(Mul(0.995, h), 0.005)"
+    assert failed(judged(tmp_path, *warming, most=2000)) == {"accuracy.long_run"}
+    assert judged(tmp_path, *warming, most=900).status == "pass"
+    assert judged(tmp_path, *warming, reach=0.98).status == "pass"
+    assert [judged(tmp_path, LATE, most=most).status for most in (600, 890, 910)] == ["pass", "pass", "fail"]
 
 
 def test_the_failure_gives_the_range_that_passes(tmp_path):
