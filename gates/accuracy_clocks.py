@@ -11,7 +11,7 @@ import numpy as np
 
 from interlock.artifacts import probes
 from interlock.controller.prediction import Abstention, Prediction
-from interlock.controller.signature import Floats, Mask
+from interlock.controller.signature import Box, Floats, Mask
 from interlock.gates.case import Case
 from interlock.gates.holdout import holdout_of
 from interlock.gates.result import Check
@@ -66,7 +66,7 @@ def _held(case: Case, longest: int, allowed: Floats, steps: int) -> tuple[Move, 
     x = x[case.signature.regime.contains(x)]
     for row in x[np.linspace(0, len(x) - 1, HELD_ROWS).astype(np.intp)]:
         states, said = _run(model, np.tile(row, (steps, 1)))
-        inside = ((states >= np.float32(state.low)) & (states <= np.float32(state.high))).all(axis=1)
+        inside = Box.of(list(zip(state.low, state.high, strict=True))).contains(states)
         moves.append(_move(said, longest, allowed, np.arange(longest, steps) + 1.0, inside[longest:-1]))
     return max(moves), "with its inputs held steady", "Train it on longer sequences, so that it settles"
 

@@ -199,7 +199,7 @@ def _swap_in(path, source):
     codes = {code.co_qualname: code for code in within(compile(source, path, "exec"))}
     for each in gc.get_objects():
         old = each.__code__ if type(each) is FunctionType else None
-        if old and old.co_filename == str(path) and "<" not in old.co_qualname:
+        if old and old.co_filename == str(path) and not re.search("<|__annotate__", old.co_qualname):
             each.__code__ = codes[old.co_qualname]
 
 
@@ -285,7 +285,7 @@ class Trial:
             kills[killer] += 1
             if not killer:
                 self.say(f"  {'survives' if killer == '' else 'hangs or crashes'}: {self.name}:{line}: {text}")
-            self.survivors += killer == ""
+            self.survivors += not killer  # a crash may be this script's own, so it is no kill
         if flaky := forked(partial(first_failure, [tests[name] for name in kills if name])):
             self.say(f"{self.name}: {flaky} now fails without a mutant, so its kills count for nothing")
             self.survivors = None

@@ -54,6 +54,8 @@ def test_running_on_is_judged_only_where_a_controller_would_act(tmp_path):
     assert failed(judged(tmp_path, *warming, most=2000)) == {"accuracy.long_run"}
     assert judged(tmp_path, *warming, most=900).status == "pass"
     assert judged(tmp_path, *warming, reach=0.98).status == "pass"
+    at_its_end = "Cast(LessOrEqual(h, -0.99))", "Max(Sub(Mul(0.995, h), 0.005), -0.99)"
+    assert failed(judged(tmp_path, *at_its_end, reach=0.99)) == {"accuracy.long_run"}
     assert [judged(tmp_path, LATE, most=most).status for most in (600, 890, 910)] == ["pass", "pass", "fail"]
 
 
