@@ -17,7 +17,7 @@ from tuf.api.exceptions import RepositoryError
 from tuf.api.metadata import Metadata, Root
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment
-from interlock.controller.durable import write_atomically
+from interlock.controller.durable import is_there, write_atomically
 
 SIGNING_FILE = "signing.json"
 ROOT_KEY_FILE = "root.pem"
@@ -45,20 +45,20 @@ class Keys:
 def keys_folder(configured: Path | None, state: Path) -> Path:
     """The site's own choice, else systemd's credentials if the keys are among them, else `<state>/keys`."""
     credentials = os.environ.get("CREDENTIALS_DIRECTORY")
-    if configured is None and credentials and Path(credentials, SIGNING_FILE).exists():
+    if configured is None and credentials and is_there(Path(credentials, SIGNING_FILE)):
         return Path(credentials)
     return configured or state / "keys"
 
 
 def has_keys(folder: Path) -> bool:
-    return (folder / SIGNING_FILE).exists()
+    return is_there(folder / SIGNING_FILE)
 
 
 def make_keys(folder: Path, now: float) -> Keys:
     if has_keys(folder):
         raise BadConfig(f"{folder} already has keys; new ones would cut off every controller, so rotate them instead")
     root_key = folder / ROOT_KEY_FILE
-    if not root_key.exists():
+    if not is_there(root_key):
         write_atomically(root_key, CryptoSigner.generate_ed25519().private_bytes, 0o600)
     return _vouch(folder, (), _read_root_keys(root_key)[-1:], now)
 

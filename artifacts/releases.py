@@ -16,7 +16,7 @@ from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, TargetFile, Tar
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.keys import Keys
-from interlock.controller.durable import PARTIAL_PREFIX, sync_folder, write_atomically
+from interlock.controller.durable import PARTIAL_PREFIX, is_there, sync_folder, write_atomically
 from interlock.controller.release import RELEASE_FILE, Refused, Release
 
 LIFETIME = 7 * 86400
@@ -101,7 +101,7 @@ class Repository:
         self._prune()
 
     def _write_roots(self) -> None:
-        if (newer := self._metadata / f"{len(self.keys.roots) + 1}.root.json").exists():
+        if is_there(newer := self._metadata / f"{len(self.keys.roots) + 1}.root.json"):
             raise BadEnvironment(f"the signing key is older than {newer}; controllers trust only the rotated one")
         for version, root in enumerate(self.keys.roots, 1):
             _ensure(self._metadata / f"{version}.root.json", root)
@@ -169,7 +169,7 @@ def _target_path(repository: Path, target: TargetFile) -> Path:
 
 
 def _ensure(path: Path, content: bytes) -> None:
-    if not (path.exists() and path.read_bytes() == content):
+    if not (is_there(path) and path.read_bytes() == content):
         write_atomically(path, content)
     else:
         sync_folder(path.parent)  # the attempt that wrote it may have failed just there

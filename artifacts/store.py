@@ -12,7 +12,14 @@ from typing import IO, Any
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.controller.digests import canonical, sha256
-from interlock.controller.durable import PARTIAL_PREFIX, make_folder, partial_path, sync_folder, write_atomically
+from interlock.controller.durable import (
+    PARTIAL_PREFIX,
+    is_there,
+    make_folder,
+    partial_path,
+    sync_folder,
+    write_atomically,
+)
 from interlock.controller.reserve import out_of_room
 
 FORMAT = 1
@@ -34,13 +41,13 @@ class Store:
     def claim(self) -> None:
         """Marks a new store with its format, and refuses one that a later version wrote."""
         marker = self.folder / "format"
-        if not marker.exists():
+        if not is_there(marker):
             write_atomically(marker, b"%d\n" % FORMAT)
         self.require_known_format()
 
     def require_known_format(self) -> None:
         marker = self.folder / "format"
-        if marker.exists() and (found := marker.read_text(encoding="ascii", errors="replace").strip()) != str(FORMAT):
+        if is_there(marker) and (found := marker.read_text(encoding="ascii", errors="replace").strip()) != str(FORMAT):
             raise BadEnvironment(f"{self.folder} has format {found}, and this Interlock reads {FORMAT}; upgrade it")
 
     def path(self, digest: str) -> Path:

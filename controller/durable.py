@@ -9,6 +9,15 @@ from pathlib import Path
 PARTIAL_PREFIX = ".partial-"
 
 
+def is_there(path: Path) -> bool:
+    """`Path.exists` also says no where the disk fails or a folder is closed, and then keys or state seem to be gone."""
+    try:
+        path.stat()
+    except FileNotFoundError, NotADirectoryError, ValueError:
+        return False
+    return True
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:

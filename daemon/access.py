@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from interlock.controller.durable import write_atomically
+from interlock.controller.durable import is_there, write_atomically
 from interlock.daemon.site import Site, Tls
 from interlock.daemon.state import StateFolder
 
@@ -48,7 +48,7 @@ def tls_files(site: Site) -> Tls | None:
         return site.tls
     state = StateFolder(site.state)
     files = Tls(certificate=state.root / "certificate.pem", key=state.root / "sealed" / "certificate.key")
-    if not (files.certificate.exists() and files.key.exists()):
+    if not (is_there(files.certificate) and is_there(files.key)):
         _make_certificate(files)
     return files
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment, Refused
 from interlock.artifacts.intake import MAX_FILES
+from interlock.controller.durable import is_there
 from interlock.daemon.ledger import DAEMON
 from interlock.daemon.lifecycle import Move, State
 from interlock.daemon.notes import Alert
@@ -23,7 +24,7 @@ def receive(registry: Registry, slot: str, name: str, files: Mapping[str, str], 
     for path, digest in files.items():
         if len(files) > MAX_FILES or path.startswith("/") or ".." in PurePosixPath(path).parts:
             raise BadConfig(f"{path!r} is not a path inside a candidate")
-        if not store.path(digest).exists():
+        if not is_there(store.path(digest)):
             raise BadConfig(f"{path!r} was not uploaded")
     tree = store.put_json(dict(files))
     known = ledger.get(identity := candidate_id(slot, tree))

@@ -11,6 +11,7 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from interlock.controller import traffic
+from interlock.controller.durable import is_there
 from interlock.daemon.access import READERS, RateLimit, token_digest
 from interlock.daemon.service import Service
 
@@ -74,7 +75,7 @@ class Api:
         if (
             kind not in ("metadata", "targets")
             or not re.fullmatch(r"\w[\w.-]{0,200}", name, re.ASCII)
-            or not path.exists()
+            or not is_there(path)
         ):
             raise HTTPException(404)
         if kind == "targets":

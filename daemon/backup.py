@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment
-from interlock.controller.durable import PARTIAL_PREFIX, sync_folder
+from interlock.controller.durable import PARTIAL_PREFIX, is_there, sync_folder
 from interlock.daemon.audit import audit
 from interlock.daemon.ledger import DAEMON, Ledger
 from interlock.daemon.reader import Reader
@@ -37,7 +37,7 @@ def back_up(state: StateFolder, target: Path) -> int:
 def restore(source: Path, state: StateFolder, actor: str) -> list[str]:
     """Returns the slots. Each publishes nothing until it is resumed, as the backup may predate a rollback."""
     backup = StateFolder(source)
-    if not backup.ledger.exists():
+    if not is_there(backup.ledger):
         raise BadConfig(f"{source} is not a finished backup")
     _verified(backup, f"{source} is not restored, as")
     _require_empty(state.root)

@@ -20,6 +20,7 @@ from interlock.artifacts.dataset import Dataset
 from interlock.artifacts.errors import BadCandidate, BadEnvironment, InterlockError
 from interlock.artifacts.keys import ROOT_KEY_FILE, SIGNING_FILE, keys_folder, load_keys
 from interlock.artifacts.releases import Repository
+from interlock.controller.durable import is_there
 from interlock.daemon.chain import BrokenChain, differences_in_play
 from interlock.daemon.client import daemon_runs
 from interlock.daemon.configuration import load_slots
@@ -85,7 +86,7 @@ def examine(config: Path | None, now: float) -> Iterator[Finding]:
 
 
 def _existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if each.exists())
+    return next(each for each in (path, *path.parents) if is_there(each))
 
 
 class _Doctor:
@@ -93,7 +94,7 @@ class _Doctor:
         self.site, self.now, self.state = site, now, StateFolder(site.state)
         self.slots: list[SlotPolicy] = []
         self.keys_folder = keys_folder(site.keys, site.state)
-        self.service = Account.of(site.state.stat().st_uid if os.path.exists(site.state) else os.geteuid())  # noqa: PTH110 (never raises)
+        self.service = Account.of(site.state.stat().st_uid if site.state.exists() else os.geteuid())
 
     def config(self) -> Iterator[Said]:
         self.slots = list(load_slots(self.site).values())
@@ -138,25 +139,25 @@ class _Doctor:
 
     def _permissions(self) -> Iterator[Said]:
         site, service = self.site, self.service
-        if self.state.ledger.exists() and not site.inbox.is_dir():
+        if is_there(self.state.ledger) and not site.inbox.is_dir():
             yield "fail", f"the inbox {site.inbox} is missing", "mount it, or make it again"
-        slot_folders = [folder for slot in self.slots if (folder := site.inbox / slot.name).exists()]
+        slot_folders = [folder for slot in self.slots if is_there(folder := site.inbox / slot.name)]
         for folder in (_existing(site.state), _existing(site.inbox), *slot_folders):
             if not service.may(folder, os.W_OK):
                 yield "fail", f"{service.name} cannot write in {folder}", f"chown {service.name} {_typed(folder)}"
-        if self.state.ledger.exists() and not service.may(self.state.ledger, os.W_OK):  # as after a restore by root
+        if is_there(self.state.ledger) and not service.may(self.state.ledger, os.W_OK):  # as after a restore by root
             mend = f"chown -R {service.name} {_typed(site.state)}"
             yield "fail", f"{service.name} cannot write {self.state.ledger}", mend
         secrets = ([site.webhook.secret] if site.webhook else []) + ([site.tls.key] if site.tls else [])
         for path in (*site.slot_files(), *(path for slot in self.slots for path in _tables(slot)), *secrets):
-            if path.exists() and not service.may(path, os.R_OK):
+            if is_there(path) and not service.may(path, os.R_OK):
                 mend = f"chgrp {service.group} {_typed(path)}; chmod g+r {_typed(path)}"
                 yield "fail", f"{service.name} cannot read {path}", mend
         for slot in self.slots:
             holdout = slot.data.holdout
             if holdout and holdout.resolve().is_relative_to(site.inbox.resolve()):
                 yield "fail", f"{slot.name}: the holdout is in the inbox", f"move {holdout} out of authors' reach"
-            elif holdout and holdout.exists() and (who := others_who_may(holdout, os.R_OK, site.inbox, service)):
+            elif holdout and is_there(holdout) and (who := others_who_may(holdout, os.R_OK, site.inbox, service)):
                 yield "warn", f"{slot.name}: {who} can read the holdout", _close(holdout, service)
         for path in (
             *secrets,
@@ -164,10 +165,10 @@ class _Doctor:
             self.keys_folder / ROOT_KEY_FILE,
             self.state.sealed.folder,
         ):
-            if os.path.exists(path) and (who := others_who_may(path, os.R_OK, site.inbox, service)):  # noqa: PTH110
+            if path.exists() and (who := others_who_may(path, os.R_OK, site.inbox, service)):
                 yield "fail", f"{who} can read {path}", _close(path, service)
         for path in (*site.slot_files(), site.state):
-            if path.exists() and (who := others_who_may(path, os.W_OK, site.inbox, service)):
+            if is_there(path) and (who := others_who_may(path, os.W_OK, site.inbox, service)):
                 yield "fail", f"{who} can change {path}, and so what passes", f"chmod go-w {_typed(path)}"
 
     def confinement(self) -> Iterator[Said]:
@@ -185,8 +186,8 @@ class _Doctor:
                 yield "ok", "a confined child ran, and could open neither a private file nor a socket", ""
 
     def keys(self) -> Iterator[Said]:
-        if not (signing := self.keys_folder / SIGNING_FILE).exists():
-            if self.state.ledger.exists():
+        if not is_there(signing := self.keys_folder / SIGNING_FILE):
+            if is_there(self.state.ledger):
                 yield "fail", f"{signing} is missing", "restore it from a backup; new keys cut off every controller"
             else:
                 yield "ok", "there are none yet; the first run makes them", ""
@@ -198,14 +199,14 @@ class _Doctor:
         mend = "" if level == "ok" else "interlock rotate-keys --root-key FILE, and restart the daemon"
         yield level, f"root version {keys.root.version} is valid until {when(expires)}", mend
         for slot in self.slots:
-            if (self.state.releases / slot.name).exists():
+            if is_there(self.state.releases / slot.name):
                 until = Repository(self.state.releases, slot.name, keys).expiry().get("timestamp", 0)
                 if until < self.now:
                     what = f"expired at {when(until)}" if until else "is damaged, or not signed with these keys"
                     yield "fail", f"{slot.name}: the release {what}", "start or reload the daemon, which signs it again"
 
     def ledger(self) -> Iterator[Said]:
-        if not self.state.ledger.exists():
+        if not is_there(self.state.ledger):
             yield "ok", "there is none yet; the first run makes it", ""
             return
         self.state.store.require_known_format()

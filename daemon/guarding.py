@@ -15,13 +15,14 @@ from interlock.artifacts.export.pipeline import export_opened
 from interlock.artifacts.guard.fit import Fitted, fit_guard
 from interlock.artifacts.guard.spec import FILE
 from interlock.artifacts.intake import copy_candidate
+from interlock.controller.durable import is_there
 from interlock.daemon.manifest import files_of
 from interlock.gates.policy import load_slot
 
 
 def guard_candidate(slot_file: Path, source: Path, out: Path, scratch: Path) -> Fitted:
     """A guard that the candidate already has is replaced."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if is_there(out) and (not out.is_dir() or any(out.iterdir())):
         raise BadConfig(f"--out: {out} is not empty; name a new folder")
     slot = load_slot(slot_file)
     keep_private(*files_of(slot))
@@ -42,7 +43,7 @@ def guard_candidate(slot_file: Path, source: Path, out: Path, scratch: Path) -> 
 def _write(candidate: Candidate, fitted: Fitted, out: Path) -> None:
     """Whole or not at all, since `out` may be in an inbox."""
     name = candidate.manifest.guard or FILE
-    if not candidate.manifest.guard and (candidate.folder / name).exists():
+    if not candidate.manifest.guard and is_there(candidate.folder / name):
         raise BadConfig(f"the candidate has a file of its own called {name}; rename it")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".guard-") as hidden:

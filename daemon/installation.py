@@ -11,7 +11,7 @@ from shutil import copyfile
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.keys import has_keys, make_keys
-from interlock.controller.durable import write_atomically
+from interlock.controller.durable import is_there, write_atomically
 from interlock.daemon.state import StateFolder
 
 SITE = Path("etc/interlock")
@@ -58,11 +58,11 @@ def install(root: Path, controller: bool) -> Iterator[str]:
 
 
 def _install_site(root: Path) -> Iterator[str]:
-    if not (config := root / SITE / "interlock.yaml").exists():
+    if not is_there(config := root / SITE / "interlock.yaml"):
         write_atomically(config, _shipped("interlock.yaml").encode())
         yield f"wrote {config}"
     if not has_keys(keys := root / SITE / "keys"):
-        if StateFolder(root / STATE).ledger.exists():
+        if is_there(StateFolder(root / STATE).ledger):
             raise BadEnvironment(f"this site has run before, so new keys would cut off its controllers; restore {keys}")
         make_keys(keys, time.time())
         yield f"made keys in {keys}; back them up, and keep root.pem offline"
@@ -76,7 +76,7 @@ def _install_site(root: Path) -> Iterator[str]:
 
 
 def _require_reachable(program: Path) -> None:
-    for path in (program, Path(sys.executable).resolve(), Path(__file__).resolve()):
+    for path in (program, Path(sys.base_prefix), Path(sys.executable).resolve(), Path(__file__).resolve()):
         hidden = any(path.is_relative_to(folder) for folder in _HIDDEN_FROM_UNITS)
         if hidden or not all(each.stat().st_mode & 0o005 for each in (path, *path.parents)):
             raise BadEnvironment(

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from interlock.artifacts.errors import BadEnvironment
-from interlock.controller.durable import sync_folder
+from interlock.controller.durable import is_there, sync_folder
 from interlock.daemon import chain, projection
 from interlock.daemon.lifecycle import Move, after
 from interlock.daemon.reader import Reader, require_known_format, storable
@@ -54,7 +54,7 @@ class Ledger(Reader):
         self._trusted_version: int | None = None
         self._lock = _lock(path.parent)
         try:
-            if path.with_name(f"{path.name}-wal").exists():
+            if is_there(path.with_name(f"{path.name}-wal")):
                 _sync_file_system(self._lock)
             super().__init__(sqlite3.connect(path, isolation_level=None, timeout=30))
             version = require_known_format(self.db, path)

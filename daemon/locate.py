@@ -4,13 +4,14 @@ from pathlib import Path
 
 from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.yamltext import read_yaml
+from interlock.controller.durable import is_there
 from interlock.daemon.state import StateFolder
 
 DEFAULT_PATHS = (Path("interlock.yaml"), Path("/etc/interlock/interlock.yaml"))
 
 
 def find_site(path: Path | None) -> Path:
-    found = path or next((each for each in DEFAULT_PATHS if each.exists()), None)
+    found = path or next((each for each in DEFAULT_PATHS if is_there(each)), None)
     if found is None:
         places = " or ".join(map(str, DEFAULT_PATHS))
         raise BadConfig(f"there is no {places}; name the site file with -c, or make one with `interlock init`")

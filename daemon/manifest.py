@@ -13,7 +13,7 @@ from typing import Any
 
 from interlock.artifacts.errors import BadEnvironment
 from interlock.artifacts.store import digest_of
-from interlock.controller.durable import make_folder
+from interlock.controller.durable import is_there, make_folder
 from interlock.daemon.state import StateFolder
 from interlock.gates.policy import SlotPolicy
 
@@ -76,7 +76,7 @@ def verify_code(frozen: FrozenSlot) -> None:
 def freeze(slot: SlotPolicy, state: StateFolder) -> FrozenSlot:
     def seal(path: Path) -> dict[str, Any]:
         try:
-            if not path.is_file():
+            if not (is_there(path) and path.is_file()):
                 return {_FILE: None, "name": path.name, "problem": f"{path} is missing, or is not a file"}
             file = path.open("rb")
         except OSError as error:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from interlock.controller.durable import is_there
+
 _NOBODY = -1
 _NAMED_USER, _OWNING_GROUP, _NAMED_GROUP = 0x02, 0x04, 0x08
 
@@ -54,7 +56,7 @@ def others_who_may(path: Path, access: int, inbox: Path, service: Account) -> st
     """Names everyone, or the authors: the inbox's group, unless that is the service's own."""
     if Account("", "", _NOBODY).may(path, access):
         return "every user"
-    authors = inbox.stat().st_gid if inbox.exists() else None
+    authors = inbox.stat().st_gid if is_there(inbox) else None
     if authors is not None and authors != service.gids[0] and Account("", "", _NOBODY, (authors,)).may(path, access):
         return "the inbox's group"
     return None

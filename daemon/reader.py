@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment
+from interlock.controller.durable import is_there
 from interlock.daemon.lifecycle import WAITING, State
 from interlock.daemon.records import FORMAT_VERSION, GENESIS, Candidate, Record, SlotState
 
@@ -32,7 +33,7 @@ class Reader:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        if not path.exists():
+        if not is_there(path):
             raise BadEnvironment(f"there is no ledger at {path} yet; `interlock run` makes it")
         try:
             db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, isolation_level=None)

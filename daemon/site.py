@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from interlock.artifacts.errors import BadConfig
 from interlock.artifacts.yamlfile import BadKey, Document, RelativePath, Schema, Seconds, listed
+from interlock.controller.durable import is_there
 from interlock.controller.names import is_loopback
 from interlock.daemon.locate import find_site
 
@@ -82,7 +83,7 @@ class Site(Schema):
         found: list[Path] = []
         for pattern in self.slots:
             # The site's own folder may have brackets in its name, so only what does not exist is a pattern.
-            base = next(folder for folder in (pattern, *pattern.parents) if folder.exists())
+            base = next(folder for folder in (pattern, *pattern.parents) if is_there(folder))
             rest = str(pattern.relative_to(base))
             matches = [base] if base == pattern else [base / name for name in glob.glob(rest, root_dir=base)]  # noqa: PTH207
             if not matches:

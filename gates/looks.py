@@ -18,7 +18,7 @@ import numpy as np
 from interlock.artifacts.dataset import stamp_of
 from interlock.artifacts.dataset.table import SKETCH_SIZE, Table
 from interlock.artifacts.errors import BadCandidate, BadEnvironment
-from interlock.controller.durable import make_folder, partial_path, sync_folder, write_atomically
+from interlock.controller.durable import is_there, make_folder, partial_path, sync_folder, write_atomically
 from interlock.controller.prediction import Prediction
 from interlock.controller.signature import Floats
 
@@ -50,7 +50,7 @@ def budgets(folder: Path, table: Table) -> list[str]:
     So cutting or mending a few rows gives no new budget. The share is estimated from bottom-k sketches.
     """
     digests = {table.digest}
-    if not (own := folder / f"{table.digest}.sketch").exists():
+    if not is_there(own := folder / f"{table.digest}.sketch"):
         write_atomically(own, table.sketch.astype("<u8").tobytes())
     for path in folder.glob("*.sketch"):
         earlier = np.fromfile(path, "<u8")

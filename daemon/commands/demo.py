@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from interlock.artifacts.errors import BadConfig
+from interlock.controller.durable import is_there
 from interlock.daemon.commands import a_path, app
 
 
@@ -24,7 +25,7 @@ from interlock.daemon.commands import a_path, app
 @click.option("--port", type=click.IntRange(1, 65535), help="On loopback. Default: any free one.")
 def demo(name: str, keep: Path | None, serve: bool, port: int | None) -> None:
     """Run the whole lifecycle on a simulated example. Exits 1 if an outcome is not the expected one."""
-    if keep and keep.exists() and any(keep.iterdir()):
+    if keep and is_there(keep) and any(keep.iterdir()):
         raise BadConfig(f"--keep: {keep} is not empty; name a new folder")
     if port and name == "arm":
         raise BadConfig("--port is for the fusion machines; the arm takes any free port")

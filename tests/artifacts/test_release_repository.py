@@ -6,7 +6,7 @@ from faulty_disk import crashes, needs_x86
 from release_site import affine, site  # noqa: F401
 
 from interlock.artifacts.errors import BadConfig, BadEnvironment
-from interlock.artifacts.keys import keys_folder, load_keys, make_keys, rotate_keys
+from interlock.artifacts.keys import has_keys, keys_folder, load_keys, make_keys, rotate_keys
 from interlock.artifacts.releases import (
     KEPT_VERSIONS,
     LIFETIME,
@@ -136,3 +136,10 @@ def test_keys_are_private_never_overwritten_and_found_among_credentials(site, mo
     (keys / "signing.json").write_text("{}")
     with pytest.raises(BadEnvironment, match="damaged"):
         load_keys(keys)
+
+
+def test_keys_that_cannot_be_looked_for_are_not_taken_for_missing(tmp_path):
+    (closed := tmp_path / "keys").symlink_to(closed)
+    assert not has_keys(tmp_path / "absent")
+    with pytest.raises(OSError, match="symbolic links"):
+        has_keys(closed)

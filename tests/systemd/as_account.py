@@ -54,7 +54,8 @@ def mount(source, target, kind, flags):
 
 def show_python():
     """Python or the checkout may lie in root's home. In a private mount namespace, that holds just those two."""
-    needed = sorted({Path(each).resolve() for each in (sys.prefix, sys.base_prefix, Path(__file__).parents[2])})
+    named = [Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2]]
+    needed = sorted({*named, *(path.resolve() for path in named)})  # a link to Python may lie there too
     assert libc.unshare(CLONE_NEWNS) == 0
     mount("none", "/", None, MS_REC | MS_PRIVATE)
     held = {path: os.open(path, os.O_PATH) for path in needed}
